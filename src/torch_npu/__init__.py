@@ -1,0 +1,1 @@
+"""An emulated Ascend NPU for PyTorch."""
