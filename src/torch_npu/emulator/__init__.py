@@ -1,0 +1,1 @@
+"""The emulator's own public API: what the vendor's ``torch_npu`` does not have."""
