@@ -1,1 +1,26 @@
-"""An emulated Ascend NPU for PyTorch."""
+"""An emulated Ascend NPU for PyTorch. This is not Huawei's software."""
+
+import torch as _torch
+
+from torch_npu import _bootstrap, npu
+from torch_npu._formats import Format
+from torch_npu._ops.formats import (
+    empty_with_format,
+    get_npu_format,
+    get_storage_size,
+    npu_format_cast,
+    npu_format_cast_,
+)
+
+__version__ = _torch.__version__.partition("+")[0] + "+emulator"
+__all__ = [
+    "Format",
+    "empty_with_format",
+    "get_npu_format",
+    "get_storage_size",
+    "npu",
+    "npu_format_cast",
+    "npu_format_cast_",
+]
+
+_bootstrap.install()

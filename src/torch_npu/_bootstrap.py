@@ -1,0 +1,43 @@
+"""All registration with PyTorch, in order."""
+
+import torch
+
+from torch_npu import _patches, npu
+from torch_npu._chips.settings import settings
+from torch_npu._core import native
+from torch_npu._formats import serialization, storage
+from torch_npu._ops import aten, bridge, formats
+
+
+def install() -> None:
+    _install_device()
+    _install_chip_rules()
+    _install_operators()
+    _patches.apply()
+
+
+def _install_device() -> None:
+    if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise ImportError(f"PyTorch has room for one plug-in device, and {owner!r} has taken it.")
+    torch.utils.rename_privateuse1_backend("npu")
+    native.install(settings().engine == "cuda", settings().memory)
+    native.set_device_count(settings().devices)
+    native.set_serializers(serialization.save, serialization.load)
+    torch._register_device_module("npu", npu)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+
+def _install_chip_rules() -> None:
+    chip, rules = settings().chip, native.rules
+    rules.casts_double_to_float = rules.refuses_channels_last = chip.restricted
+    rules.allow_internal_format = chip.allow_internal_format
+    rules.set_inherit_format(storage.inherit_format)
+    if not chip.has_bfloat16:
+        rules.refuse_dtype(torch.bfloat16, f"{chip.name} does not support bfloat16.")
+
+
+def _install_operators() -> None:
+    native.set_copy_launcher(native.Launcher(lambda *_: None))
+    formats.register()
+    aten.register()
+    bridge.register()

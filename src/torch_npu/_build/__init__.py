@@ -1,0 +1,1 @@
+"""The compile cache, for the C++ core and for our kernels."""

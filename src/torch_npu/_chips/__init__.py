@@ -1,0 +1,1 @@
+"""Chips, their limits and the user's settings, as data."""

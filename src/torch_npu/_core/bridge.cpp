@@ -1,0 +1,204 @@
+#include "bridge.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/forward_grad.h>
+
+#include "aliases.h"
+#include "generator.h"
+#include "guard.h"
+#include "precision.h"
+#include "rules.h"
+
+namespace npu {
+namespace {
+
+// One call of an operator.
+class Crossing {
+ public:
+  Crossing(const c10::OperatorHandle& op, const Route& route, Stack& stack)
+      : op_(op), route_(route), stack_(stack), count_(op.schema().arguments().size()),
+        base_(stack.size() - count_), device_(find_device()), aliases_(device_) {}
+
+  void run(c10::DispatchKeySet keys) {
+    EngineScope scope(device_);
+    if (!run_our_kernel()) {
+      open();
+      try {
+        run_engine_kernel(keys);
+      } catch (...) {
+        aliases_.close();  // an out= tensor may have grown already
+        throw;
+      }
+      close();
+    }
+    if (private_input_.defined() && rules.allow_internal_format && route_.inherits_format &&
+        route_.written.none()) {
+      map_results([&](at::Tensor result) { return rules.inherit_format(result, private_input_); });
+    }
+  }
+
+ private:
+  c10::IValue& argument(size_t i) { return stack_[base_ + i]; }
+  at::ArrayRef<c10::IValue> arguments() const { return at::ArrayRef(stack_).slice(base_, count_); }
+
+  template <class Convert>
+  void map_results(Convert convert) {
+    for (size_t i = base_; i < stack_.size(); ++i) map_tensors(stack_[i], convert);
+  }
+
+  // The CPU's kernels would accept any mixture, so nothing but this refuses one.
+  c10::DeviceIndex find_device() {
+    std::optional<c10::Device> device, stray;
+    size_t stray_position = 0;
+    for (size_t i = 0; i < count_; ++i) {
+      each_tensor(argument(i), [&](const at::Tensor& tensor) {
+        auto here = tensor.device();
+        if (here.is_privateuseone() && (!device || *device == here)) {
+          device = here;
+          if (!private_input_.defined() && tensor.has_storage() && layout_of(tensor.storage())) {
+            private_input_ = tensor;
+          }
+        } else if (!stray && !(here.is_cpu() && may_stay_on_host(tensor, i))) {
+          stray = here;
+          stray_position = i;
+        }
+      });
+    }
+    TORCH_CHECK(!device || !stray,
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                *device, " and ", *stray, "! (when checking argument '",
+                op_.schema().arguments()[stray_position].name(), "' of ", op_.operator_name(), ")");
+    if (device) return device->index();
+    if (route_.device_argument >= 0 && argument(route_.device_argument).isDevice()) {
+      return resolve_device(argument(route_.device_argument).toDevice().index());
+    }
+    return resolve_device(-1);
+  }
+
+  bool may_stay_on_host(const at::Tensor& tensor, size_t position) const {
+    return route_.host_arguments[position] || (tensor.dim() == 0 && !route_.written[position]);
+  }
+
+  void open() {
+    for (size_t i = 0; i < count_; ++i) {
+      auto access = route_.written[i] ? Aliases::kWrite : Aliases::kRead;
+      map_tensors(argument(i), [&](at::Tensor real) { return aliases_.open(real, access); });
+    }
+  }
+
+  void close() {
+    aliases_.close();
+    map_results([&](at::Tensor result) { return aliases_.adopt(std::move(result)); });
+  }
+
+  bool run_our_kernel() {
+    // Forward-mode formulas assume the shapes that ATen's backward kernels return.
+    if (!route_.launcher || torch::autograd::ForwardADLevel::try_get_by_idx(0)) return false;
+    auto plan = route_.launcher->plan(arguments(), device_);
+    if (!plan) return false;
+    for (size_t i = 0; i < count_; ++i) {
+      each_tensor(argument(i), [&](const at::Tensor& tensor) {
+        check_fits_storage(tensor);
+        if (route_.written[i]) check_writable(tensor);
+      });
+    }
+    if (private_input_.defined()) open();
+    auto results = route_.launcher->run(*plan, arguments(), device_);
+    stack_.resize(base_);
+    for (auto& result : results) stack_.emplace_back(std::move(result));
+    if (private_input_.defined()) close();
+    return true;
+  }
+
+  void check_writable(const at::Tensor& output) const {
+    output.storage().mutable_data();  // ends any copy-on-write sharing
+    at::assert_no_internal_overlap(output);
+    for (const auto& other : arguments()) {
+      each_tensor(other, [&](const auto& input) { at::assert_no_partial_overlap(output, input); });
+    }
+  }
+
+  void run_engine_kernel(c10::DispatchKeySet npu_keys) {
+    if (route_.device_argument >= 0) {
+      auto& device = argument(route_.device_argument);
+      if (device.isDevice() && device.toDevice().is_privateuseone()) device = engine.device(device_);
+    }
+    std::optional<BorrowedGenerator> borrowed;
+    if (route_.generator_argument >= 0) {
+      auto& generator = argument(route_.generator_argument);
+      generator = derive_generator(generator.toOptional<at::Generator>(), device_);
+    } else if (route_.draws_from_default_generator && !engine.is_cpu()) {
+      borrowed.emplace(device_);
+    }
+    if (route_.python_kernel) {
+      return op_.redispatchBoxed(c10::DispatchKeySet(kPythonKernelKey), &stack_);
+    }
+
+    at::AutoDispatchBelowADInplaceOrView below_autograd;
+    auto keys = engine.keys(npu_keys);
+    auto half = shared_half_type(arguments());
+    if (half == at::ScalarType::Undefined) return op_.redispatchBoxed(keys, &stack_);
+    if (!prefers_float32(route_, half, arguments())) {
+      c10::SmallVector<c10::IValue, 8> saved(arguments().begin(), arguments().end());
+      try {
+        return op_.redispatchBoxed(keys, &stack_);
+      } catch (const c10::Error& error) {
+        if (!lacks_half_kernel(error)) throw;
+      }
+      stack_.resize(base_);
+      stack_.insert(stack_.end(), saved.begin(), saved.end());
+    }
+    call_in_float32(op_, keys, stack_, route_, half);
+  }
+
+  const c10::OperatorHandle& op_;
+  const Route& route_;
+  Stack& stack_;
+  const size_t count_, base_;
+  at::Tensor private_input_;  // the first, if any; find_device sets it
+  const c10::DeviceIndex device_;
+  Aliases aliases_;
+};
+
+struct BridgeKernel final : c10::OperatorKernel {
+  explicit BridgeKernel(Route route) : route(std::move(route)) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    Crossing(op, route, *stack).run(keys);
+  }
+  Route route;
+};
+
+// For operators that other libraries define.
+void bridge_fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  Route route(op);
+  Crossing(op, route, *stack).run(keys);
+}
+
+}  // namespace
+
+Route::Route(const c10::OperatorHandle& op) {
+  const auto& arguments = op.schema().arguments();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const auto* alias = arguments[i].alias_info();
+    written[i] = alias && alias->isWrite();
+    auto type = arguments[i].real_type();
+    if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+    if (type->kind() == c10::TypeKind::DeviceObjType) device_argument = i;
+    if (type->kind() == c10::TypeKind::ScalarTypeType) dtype_argument = i;
+    if (type->kind() == c10::TypeKind::GeneratorType) generator_argument = i;
+  }
+  draws_from_default_generator = op.hasTag(at::Tag::nondeterministic_seeded);
+}
+
+void install_bridge_fallback() {
+  auto* library = new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1,
+                                     __FILE__, __LINE__);
+  library->fallback(torch::CppFunction::makeFromBoxedFunction<&bridge_fallback>());
+}
+
+void register_bridge(const c10::OperatorHandle& op, c10::DispatchKey key, Route route) {
+  register_boxed(op, key, std::make_unique<BridgeKernel>(std::move(route)));
+}
+
+}  // namespace npu

@@ -1,0 +1,178 @@
+#include "launcher.h"
+
+#include <ATen/ops/empty.h>
+#include <dlfcn.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include "factories.h"
+#include "guard.h"
+
+namespace npu {
+namespace {
+
+constexpr size_t kMostPlans = 4096;
+constexpr int64_t kSmallestPlannedCopy = 1 << 14;  // below this, planning costs more than it saves
+
+using Words = c10::SmallVector<int64_t, 64>;
+
+// Appends all that a planner may look at. False for a value that no kernel takes.
+bool describe(const c10::IValue& value, Words& words) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const auto& tensor = value.toTensor();
+    if (tensor.layout() != at::kStrided || tensor.is_conj() || tensor.is_neg() ||
+        tensor._is_zerotensor() || (!engine.is_cpu() && tensor.is_cpu())) {
+      return false;
+    }
+    bool aligned = tensor.storage_offset() * tensor.itemsize() % 16 == 0 &&
+                   reinterpret_cast<uintptr_t>(tensor.storage().data()) % 16 == 0;
+    words.append({'T', int64_t(tensor.scalar_type()), aligned, tensor.dim()});
+    words.append(tensor.sizes().begin(), tensor.sizes().end());
+    words.append(tensor.strides().begin(), tensor.strides().end());
+  } else if (value.isTensor() || value.isNone()) {
+    words.push_back('N');
+  } else if (value.isInt()) {
+    words.append({'I', value.toInt()});
+  } else if (value.isBool()) {
+    words.append({'B', value.toBool()});
+  } else if (value.isDouble()) {
+    words.append({'D', std::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isList()) {
+    words.append({'L', std::ssize(value.toListRef())});
+    for (const auto& item : value.toListRef()) {
+      if (!item.isInt()) return false;
+      words.push_back(item.toInt());
+    }
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void launch_on_cpu(const Plan::Launch& launch, Words& words) {
+  struct Job {
+    void (*kernel)(const int64_t* words, int64_t first_task, int64_t end_task);
+    const int64_t* words;
+  } job{reinterpret_cast<decltype(Job::kernel)>(launch.function), words.data()};
+  if (launch.tasks == 1) return job.kernel(job.words, 0, 1);
+  auto work = [](int64_t first, int64_t end, void* context) {
+    auto* job = static_cast<Job*>(context);
+    job->kernel(job->words, first, end);
+  };
+  TORCH_CHECK(torch_parallel_for(0, launch.tasks, 1, work, &job) == AOTI_TORCH_SUCCESS);
+}
+
+template <class... Arguments>
+void call_driver(void* function, Arguments... arguments) {
+  int status = reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+  TORCH_CHECK(status == 0, "An npu kernel failed to launch: CUDA driver error ", status);
+}
+
+void launch_on_cuda(const Plan::Launch& launch, Words& words, c10::DeviceIndex device) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  static void *const get_context = dlsym(driver, "cuCtxGetCurrent"),
+              *const launch_kernel = dlsym(driver, "cuLaunchKernel");
+  const auto* guard = c10::impl::getDeviceGuardImpl(engine.type);
+  auto stream = engine.stream(current_stream(device));
+  void* context = nullptr;
+  call_driver(get_context, &context);
+  if (!context) guard->synchronizeDevice(stream.device_index());  // binds a new thread to the card
+  c10::SmallVector<void*, 64> parameters;
+  for (auto& word : words) parameters.push_back(&word);
+  call_driver(launch_kernel, launch.function, unsigned(launch.tasks), 1u, 1u,
+              unsigned(launch.threads), 1u, 1u, 0u, guard->getStreamNativeHandle(stream),
+              parameters.data(), static_cast<void**>(nullptr));
+}
+
+std::shared_ptr<Launcher>& copy_launcher = *new std::shared_ptr<Launcher>;
+
+}  // namespace
+
+std::shared_ptr<const Plan> Launcher::plan(at::ArrayRef<c10::IValue> arguments,
+                                           c10::DeviceIndex device) {
+  Words words{engine.device(device).index()};
+  for (const auto& argument : arguments) {
+    if (!describe(argument, words)) return nullptr;
+  }
+  std::string key(reinterpret_cast<const char*>(words.data()), words.size_in_bytes());
+  {
+    std::lock_guard lock(mutex_);
+    if (auto found = plans_.find(key); found != plans_.end()) return found->second;
+  }
+  auto plan = planner_(arguments, engine.device(device));  // takes the GIL, so hold no lock
+  std::lock_guard lock(mutex_);
+  if (plans_.size() >= kMostPlans) plans_.clear();
+  return plans_[std::move(key)] = std::move(plan);
+}
+
+c10::SmallVector<at::Tensor, 2> Launcher::run(const Plan& plan, at::ArrayRef<c10::IValue> arguments,
+                                              c10::DeviceIndex device) {
+  c10::SmallVector<const void*, 12> addresses;
+  c10::SmallVector<at::Tensor, 12> tensors;
+  c10::SmallVector<at::DataPtr, 2> scratch;
+  auto add = [&](at::Tensor tensor) {
+    addresses.push_back(tensor.defined() ? tensor.const_data_ptr() : nullptr);
+    tensors.push_back(std::move(tensor));
+  };
+  for (const auto& argument : arguments) add(argument.isTensor() ? argument.toTensor() : at::Tensor());
+  for (const auto& buffer : plan.buffers) {
+    if (buffer.constant.defined()) {
+      add(buffer.constant);
+    } else if (std::ranges::count(plan.results, std::ssize(tensors))) {
+      add(empty_strided_on(device, buffer.sizes, buffer.strides, buffer.dtype));
+    } else {
+      int64_t nbytes = c10::multiply_integers(buffer.sizes) * c10::elementSize(buffer.dtype);
+      void* data = scratch.emplace_back(engine.allocate(nbytes, device)).get();
+      if (buffer.zeroed && engine.is_cpu()) std::memset(data, 0, nbytes);
+      if (buffer.zeroed && !engine.is_cpu()) engine.borrow(data, {nbytes}, {1}, at::kByte, device).zero_();
+      addresses.push_back(data);
+      tensors.emplace_back();
+    }
+  }
+
+  // The last slot holds a byte for each complaint. A GPU reaches it in pinned memory.
+  int64_t on_stack = 0;
+  auto* flags = &on_stack;
+  at::Tensor pinned;
+  if (!plan.complaints.empty() && !engine.is_cpu()) {
+    pinned = at::empty({1}, at::TensorOptions(at::kLong).pinned_memory(true));
+    *(flags = pinned.data_ptr<int64_t>()) = 0;
+  }
+  addresses.push_back(flags);
+
+  for (const auto& launch : plan.launches) {
+    Words words(launch.words.begin(), launch.words.end());
+    for (size_t i = 0; i < launch.slots.size(); ++i) {
+      words[i] += reinterpret_cast<intptr_t>(addresses[launch.slots[i] < 0 ? addresses.size() - 1
+                                                                           : launch.slots[i]]);
+    }
+    if (engine.is_cpu()) {
+      launch_on_cpu(launch, words);
+    } else {
+      launch_on_cuda(launch, words, device);
+    }
+  }
+  ++runs_;
+
+  if (pinned.defined()) current_stream(device).synchronize();
+  for (size_t i = 0; i < plan.complaints.size(); ++i) {
+    TORCH_CHECK(!reinterpret_cast<const char*>(flags)[i], plan.complaints[i]);
+  }
+  c10::SmallVector<at::Tensor, 2> results;
+  for (auto slot : plan.results) results.push_back(std::move(tensors[slot]));
+  return results;
+}
+
+void set_copy_launcher(std::shared_ptr<Launcher> launcher) { copy_launcher = std::move(launcher); }
+
+void strided_copy(const at::Tensor& to, const at::Tensor& from, c10::DeviceIndex device) {
+  if (to.numel() >= kSmallestPlannedCopy) {
+    std::array<c10::IValue, 2> arguments{to, from};
+    if (auto plan = copy_launcher->plan(arguments, device)) {
+      copy_launcher->run(*plan, arguments, device);
+      return;
+    }
+  }
+  to.copy_(from);
+}
+
+}  // namespace npu

@@ -1,0 +1,54 @@
+// Runs our own kernels. It knows no operator: Python plans a call once for each combination of
+// shapes, strides and dtypes, and the launcher replays that plan.
+#pragma once
+
+#include "dispatch.h"
+#include "engine.h"
+
+namespace npu {
+
+// The mirror of `Plan` in _kernels/plan.py, which explains the fields.
+struct Plan {
+  struct Buffer {
+    std::vector<int64_t> sizes, strides;
+    at::ScalarType dtype;
+    bool zeroed;
+    at::Tensor constant;
+  };
+  struct Launch {
+    uintptr_t function;
+    std::vector<int64_t> slots, words;
+    int64_t tasks, threads;
+  };
+
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;
+  std::vector<int64_t> results;
+  std::vector<std::string> complaints;
+};
+
+class Launcher {
+ public:
+  // Returns null to leave the call to ATen.
+  using Planner = std::function<std::shared_ptr<Plan>(at::ArrayRef<c10::IValue>, c10::Device)>;
+
+  explicit Launcher(Planner planner) : planner_(std::move(planner)) {}
+
+  std::shared_ptr<const Plan> plan(at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device);
+  // New results are npu tensors. Arguments may be npu tensors in a base format, or aliases.
+  c10::SmallVector<at::Tensor, 2> run(const Plan& plan, at::ArrayRef<c10::IValue> arguments,
+                                      c10::DeviceIndex device);
+  int64_t runs() const { return runs_; }
+
+ private:
+  Planner planner_;
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans_;
+  std::atomic<int64_t> runs_{0};
+};
+
+void set_copy_launcher(std::shared_ptr<Launcher> launcher);
+// Between engine tensors of one dtype and shape.
+void strided_copy(const at::Tensor& to, const at::Tensor& from, c10::DeviceIndex device);
+
+}  // namespace npu

@@ -1,0 +1,28 @@
+// Each device's memory accounts, kept as the vendor's caching allocator would keep them.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "engine.h"
+
+namespace npu {
+
+using c10::CachingDeviceAllocator::DeviceStats;
+
+void set_capacity(size_t nbytes);
+size_t capacity();
+void set_memory_fraction(c10::DeviceIndex device, double fraction);
+
+// Books a block, or raises OutOfMemoryError.
+void charge(c10::DeviceIndex device, size_t nbytes);
+void refund(c10::DeviceIndex device, size_t nbytes);
+// Refuses a request that even an empty device could not hold. An engine's scratch space is not the
+// chip's, so it meets no other limit.
+void check_capacity(c10::DeviceIndex device, size_t nbytes);
+[[noreturn]] void throw_out_of_memory(c10::DeviceIndex device, size_t nbytes, bool host);
+
+DeviceStats memory_stats(c10::DeviceIndex device);
+void reset_stats(c10::DeviceIndex device, void (c10::CachingAllocator::Stat::*reset)());
+void release_segments();
+
+}  // namespace npu

@@ -1,0 +1,235 @@
+// The Python module. native.pyi declares it.
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/jit/serialization/pickler_helper.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "aliases.h"
+#include "autocast.h"
+#include "bridge.h"
+#include "factories.h"
+#include "generator.h"
+#include "guard.h"
+#include "hooks.h"
+#include "ledger.h"
+#include "pool.h"
+#include "rules.h"
+
+namespace npu {
+namespace {
+
+using namespace pybind11::literals;
+using Integers = std::vector<int64_t>;
+
+// Callbacks run on any thread and until the process ends, so their functions are never released.
+py::handle keep(py::function function) { return function.release(); }
+
+py::object to_python(const c10::IValue& value) {
+  if (value.isTensor() && value.toTensor().defined()) return py::cast(value.toTensor());
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isList()) return py::cast(value.toIntVector());
+  return py::none();
+}
+
+std::shared_ptr<Plan> read_plan(py::handle source) {
+  if (source.is_none()) return nullptr;
+  auto plan = std::make_shared<Plan>();
+  for (auto buffer : source.attr("buffers")) {
+    // A copy without the Python object, so that dropping a plan needs no GIL.
+    auto constant = buffer.attr("constant").cast<std::optional<at::Tensor>>();
+    plan->buffers.push_back({buffer.attr("sizes").cast<Integers>(),
+                             buffer.attr("strides").cast<Integers>(),
+                             buffer.attr("dtype").cast<at::ScalarType>(),
+                             buffer.attr("zeroed").cast<bool>(),
+                             constant ? constant->tensor_data() : at::Tensor()});
+  }
+  for (auto launch : source.attr("launches")) {
+    plan->launches.push_back({launch.attr("function").cast<uintptr_t>(),
+                              launch.attr("slots").cast<Integers>(),
+                              launch.attr("words").cast<Integers>(),
+                              launch.attr("tasks").cast<int64_t>(),
+                              launch.attr("threads").cast<int64_t>()});
+  }
+  plan->results = source.attr("results").cast<Integers>();
+  plan->complaints = source.attr("complaints").cast<std::vector<std::string>>();
+  return plan;
+}
+
+std::shared_ptr<Launcher> make_launcher(py::function function) {
+  return std::make_shared<Launcher>(
+      [planner = keep(function)](at::ArrayRef<c10::IValue> arguments, c10::Device device) {
+        py::gil_scoped_acquire gil;
+        py::list values;
+        for (const auto& argument : arguments) values.append(to_python(argument));
+        return read_plan(planner(device, values));
+      });
+}
+
+void bridge(const std::string& name, const std::string& key, const Integers& host_arguments,
+            const Integers& float32_results, bool widens_float16, bool widens_bfloat16,
+            int rows_argument, bool inherits_format, bool python_kernel,
+            std::shared_ptr<Launcher> launcher) {
+  auto op = find_operator(name);
+  Route route(op);
+  for (auto position : host_arguments) route.host_arguments.set(position);
+  for (auto position : float32_results) route.float32_results.set(position);
+  route.widens_float16 = widens_float16;
+  route.widens_bfloat16 = widens_bfloat16;
+  route.rows_argument = rows_argument;
+  route.inherits_format = inherits_format;
+  route.python_kernel = python_kernel;
+  route.launcher = std::move(launcher);
+  register_bridge(op, c10::parseDispatchKey(key), std::move(route));
+}
+
+const c10::Storage& npu_storage(const at::Tensor& tensor) {
+  TORCH_CHECK(on_npu(tensor), "Expected an npu tensor, but got one on ", tensor.device(), ".");
+  TORCH_CHECK(tensor.has_storage(), "A ", tensor.layout(), " tensor has no storage format.");
+  return tensor.storage();
+}
+
+void bind_storage(py::module_& m) {
+  py::class_<Layout, std::shared_ptr<Layout>>(m, "Layout")
+      .def(py::init([](int format, const Integers& sizes, const Integers& strides, int64_t dim,
+                       int64_t block, int64_t numel, int64_t itemsize, bool survives_clone) {
+        return Layout{format, at::DimVector(sizes.begin(), sizes.end()),
+                      at::DimVector(strides.begin(), strides.end()), dim, block, numel, itemsize,
+                      survives_clone};
+      }))
+      .def_readonly("block", &Layout::block)
+      .def_readonly("itemsize", &Layout::itemsize);
+  m.def("empty_with_layout", [](std::shared_ptr<Layout> layout, at::ScalarType dtype, int device) {
+    return empty_with_layout(layout, dtype, resolve_device(device));
+  });
+  m.def("describe_storage", [](const at::Tensor& tensor) -> py::tuple {
+    const auto& storage = npu_storage(tensor);
+    auto* block = block_of(storage.data_ptr());
+    if (!block || block->format == kUnlabelled) {
+      return py::make_tuple(default_format(tensor.dim()), tensor.sizes(), storage.nbytes(), py::none());
+    }
+    return py::make_tuple(block->format, at::IntArrayRef(block->shape), block->nbytes,
+                          std::const_pointer_cast<Layout>(block->layout));
+  });
+  m.def("label_storage", [](const at::Tensor& tensor, int format, const Integers& shape) {
+    auto* block = block_of(npu_storage(tensor).data_ptr());
+    TORCH_CHECK(block && !block->layout, "This tensor's storage cannot be relabelled.");
+    block->label(shape);
+    block->format = format;
+  });
+  m.def("swap_memory", [](const at::Tensor& a, const at::Tensor& b) {
+    TORCH_CHECK(npu_storage(a).nbytes() == npu_storage(b).nbytes() && a.device() == b.device());
+    std::swap(a.storage().mutable_data_ptr(), b.storage().mutable_data_ptr());
+  });
+  m.def("physical_bytes", [](const at::Tensor& tensor) {
+    const auto& storage = npu_storage(tensor);
+    auto* block = block_of(storage.data_ptr());
+    int64_t nbytes = block ? block->nbytes : storage.nbytes();
+    auto bytes = engine.borrow(storage.mutable_data(), {nbytes}, {1}, at::kByte, tensor.get_device());
+    auto& data = bytes.storage().mutable_data_ptr();
+    data = share(storage, data.device());
+    return bytes;
+  });
+  m.def("set_serializers", [](py::function save, py::function load) {
+    using Metadata = std::unordered_map<std::string, bool>;
+    torch::jit::TensorBackendMetaRegistry(
+        kNPU,
+        [save = keep(save)](const at::Tensor& tensor, Metadata& metadata) {
+          py::gil_scoped_acquire gil;
+          metadata.merge(save(tensor).cast<Metadata>());
+        },
+        [load = keep(load)](const at::Tensor& tensor, Metadata& metadata) {
+          py::gil_scoped_acquire gil;
+          load(tensor, metadata);
+        });
+  });
+}
+
+void bind_rules(py::module_& m) {
+  py::class_<Rules>(m, "Rules")
+      .def_readwrite("casts_double_to_float", &Rules::casts_double_to_float)
+      .def_readwrite("refuses_channels_last", &Rules::refuses_channels_last)
+      .def_readwrite("allow_internal_format", &Rules::allow_internal_format)
+      .def("refuse_dtype", [](Rules& self, at::ScalarType dtype, std::string reason) {
+        self.dtype_refusals[size_t(dtype)] = std::move(reason);
+      })
+      .def("set_inherit_format", [](Rules& self, py::function function) {
+        self.inherit_format = [inherit = keep(function)](const auto& result, const auto& input) {
+          py::gil_scoped_acquire gil;
+          return inherit(result, input).template cast<at::Tensor>();
+        };
+      });
+  m.attr("rules") = py::cast(&rules, py::return_value_policy::reference);
+}
+
+void bind_operators(py::module_& m) {
+  py::class_<Launcher, std::shared_ptr<Launcher>>(m, "Launcher")
+      .def(py::init(&make_launcher))
+      .def_property_readonly("runs", &Launcher::runs);
+  m.def("set_copy_launcher", &set_copy_launcher);
+  m.def("bridge", &bridge, "name"_a, "key"_a, "host_arguments"_a = Integers{},
+        "float32_results"_a = Integers{}, "widens_float16"_a = false, "widens_bfloat16"_a = false,
+        "rows_argument"_a = -1, "inherits_format"_a = true, "python_kernel"_a = false,
+        "launcher"_a = nullptr);
+  py::enum_<CastPolicy>(m, "CastPolicy")
+      .value("LOWER", CastPolicy::kLower)
+      .value("FLOAT32", CastPolicy::kFloat32)
+      .value("FLOAT32_DTYPE", CastPolicy::kFloat32Dtype)
+      .value("PROMOTE", CastPolicy::kPromote);
+  m.def("autocast", [](const std::string& name, CastPolicy policy) {
+    register_autocast(find_operator(name), policy);
+  });
+  m.def("engine_alias", [](const at::Tensor& tensor) {
+    TORCH_CHECK(!layout_of(npu_storage(tensor)), "A private-format tensor has no zero-copy alias.");
+    return Aliases(tensor.get_device()).open(tensor, Aliases::kWrite);
+  });
+  m.def("adopt", [](const at::Tensor& tensor, int device) {
+    return Aliases(resolve_device(device)).adopt(tensor);
+  });
+}
+
+void bind_runtime(py::module_& m) {
+  m.def("install", [](bool cuda_engine, size_t memory) {
+    engine.type = cuda_engine ? c10::kCUDA : c10::kCPU;
+    set_capacity(memory);
+    if (engine.is_cpu()) install_pool();
+    install_allocator();
+    install_guard();
+    install_hooks();
+    install_factories();
+    install_bridge_fallback();
+    install_autocast_fallthrough();
+  });
+  m.def("set_device_count", &set_device_count);
+  m.def("start_autograd_without_devices", [] {
+    hide_devices(true);
+    auto show = c10::make_scope_exit([] { hide_devices(false); });
+    torch::autograd::Engine::get_default_engine().initialize_device_threads_pool();
+  }, py::call_guard<py::gil_scoped_release>());
+  m.def("require_lazy_init", [] { torch::utils::set_requires_device_init(kNPU, true); });
+  m.def("set_memory_fraction", [](int device, double fraction) {
+    set_memory_fraction(resolve_device(device), fraction);
+  });
+  m.def("default_generator", [](int device) { return default_generator(device); });
+  m.def("derive_generator", [](int device) { return derive_generator({}, resolve_device(device)); });
+}
+
+}  // namespace
+}  // namespace npu
+
+PYBIND11_MODULE(native, m) {
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(error);
+    }
+  });
+  npu::bind_runtime(m);
+  npu::bind_storage(m);
+  npu::bind_rules(m);
+  npu::bind_operators(m);
+}

@@ -1,0 +1,92 @@
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# The runtime.
+def install(cuda_engine: bool, memory: int, /) -> None: ...
+def set_device_count(count: int, /) -> None: ...
+def start_autograd_without_devices() -> None: ...
+def require_lazy_init() -> None:
+    """Make PyTorch call `torch.npu._lazy_init` before its next use of the device."""
+
+def set_memory_fraction(device: int, fraction: float, /) -> None: ...
+def default_generator(device: int, /) -> torch.Generator: ...
+def derive_generator(device: int, /) -> torch.Generator:
+    """An engine generator for one operator. It moves the device's default generator on."""
+
+# Storage.
+class Layout:
+    block: int
+    itemsize: int
+    def __init__(
+        self,
+        format: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        blocked_dim: int,
+        block: int,
+        physical_numel: int,
+        itemsize: int,
+        survives_clone: bool,
+        /,
+    ) -> None: ...
+
+def empty_with_layout(layout: Layout, dtype: torch.dtype, device: int, /) -> torch.Tensor: ...
+def describe_storage(tensor: torch.Tensor, /) -> tuple[int, Sequence[int], int, Layout | None]: ...
+def label_storage(tensor: torch.Tensor, format: int, shape: Sequence[int], /) -> None: ...
+def swap_memory(a: torch.Tensor, b: torch.Tensor, /) -> None: ...
+def physical_bytes(tensor: torch.Tensor, /) -> torch.Tensor:
+    """The whole storage as it lies in memory, padding included, as a uint8 engine tensor."""
+
+def set_serializers(
+    save: Callable[[torch.Tensor], dict[str, bool]],
+    load: Callable[[torch.Tensor, dict[str, bool]], None],
+    /,
+) -> None: ...
+
+# The chip's rules.
+class Rules:
+    casts_double_to_float: bool
+    refuses_channels_last: bool
+    allow_internal_format: bool
+    def refuse_dtype(self, dtype: torch.dtype, reason: str, /) -> None:
+        """An empty reason allows the dtype again."""
+    def set_inherit_format(
+        self, inherit: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], /
+    ) -> None: ...
+
+rules: Rules
+
+# Operators.
+class Launcher:
+    def __init__(self, planner: Callable[[torch.device, list[Any]], object], /) -> None: ...
+    @property
+    def runs(self) -> int: ...
+
+class CastPolicy(enum.Enum):
+    LOWER = 0
+    FLOAT32 = 1
+    FLOAT32_DTYPE = 2
+    PROMOTE = 3
+
+def set_copy_launcher(launcher: Launcher, /) -> None: ...
+def bridge(
+    name: str,
+    key: str,
+    host_arguments: Sequence[int] = ...,
+    float32_results: Sequence[int] = ...,
+    widens_float16: bool = ...,
+    widens_bfloat16: bool = ...,
+    rows_argument: int = ...,
+    inherits_format: bool = ...,
+    python_kernel: bool = ...,
+    launcher: Launcher | None = ...,
+) -> None: ...
+def autocast(name: str, policy: CastPolicy, /) -> None: ...
+def engine_alias(tensor: torch.Tensor, /) -> torch.Tensor:
+    """A zero-copy engine tensor that keeps the npu storage alive. Base formats only."""
+
+def adopt(tensor: torch.Tensor, device: int, /) -> torch.Tensor:
+    """A zero-copy npu tensor that keeps the engine tensor's storage alive."""

@@ -1,0 +1,47 @@
+"""Keeps a storage's format in checkpoints.
+
+The data is stored in logical order, as for any device. The format is a key in the tensor's
+metadata, which PyTorch ignores where it loads onto another device. Version 1 of the key is
+`npu_emulator/1/<format>/<block>/<element size>/<comma-separated shape>`.
+"""
+
+import torch
+
+from torch_npu._formats import storage
+from torch_npu._formats.layouts import Format, default_format, known_format
+
+_PREFIX = "npu_emulator/"
+
+
+def save(tensor: torch.Tensor) -> dict[str, bool]:
+    if not torch._C._has_storage(tensor) or tensor.untyped_storage().device.type != "npu":
+        return {}
+    info = storage.describe(tensor)
+    if info.format == default_format(tensor.dim()):
+        return {}
+    block, itemsize = storage.block_and_itemsize(info)
+    shape = ",".join(map(str, info.shape))
+    return {f"{_PREFIX}1/{info.format.value}/{block}/{itemsize}/{shape}": True}
+
+
+def load(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
+    data = tensor.untyped_storage()
+    if data.device.type != "npu":  # a fake tensor
+        return
+    for key in metadata:
+        if key.startswith(_PREFIX):
+            storage.convert_storage(data, *_parse(key))
+
+
+def _parse(key: str) -> tuple[Format, list[int], int, int]:
+    try:
+        version, format, block, itemsize, shape = key.removeprefix(_PREFIX).split("/")
+        if version == "1" and int(block) >= 0 and int(itemsize) in (0, 1, 2, 4, 8, 16):
+            sizes = [int(size) for size in shape.split(",") if size]
+            return known_format(int(format)), sizes, int(block), int(itemsize)
+    except ValueError:
+        pass
+    raise RuntimeError(
+        f"The checkpoint has the storage format tag {key!r}, which this version cannot read. "
+        "Upgrade torch-npu-emulator, or load the values with map_location='cpu'."
+    )

@@ -1,0 +1,198 @@
+"""The vendor's storage-format operators."""
+
+from typing import Any
+
+import torch
+
+from torch_npu._formats import storage
+from torch_npu._formats.layouts import Format, default_format, known_format
+from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY, npu
+
+_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
+# CANN's numbers for the dtypes that `customize_dtype` may name, and the block size of each.
+_NZ_BLOCK_FOR_DTYPE = {0: 8, 1: 16, 2: 32, 3: 8, 4: 32, 27: 16}
+
+
+def get_npu_format(tensor: torch.Tensor) -> Format:
+    """The format of the tensor's storage, which all of its views share."""
+    return Format(torch.ops.npu.get_npu_format(tensor))
+
+
+def get_storage_size(tensor: torch.Tensor) -> int:
+    """The number of elements in the tensor's whole storage, padding included."""
+    return torch.ops.npu.get_storage_size(tensor)
+
+
+def npu_format_cast(
+    self: torch.Tensor,
+    acl_format: int | torch.Tensor,
+    *,
+    customize_dtype: int | None = None,
+    input_dtype: int | None = None,
+) -> torch.Tensor:
+    """Return the tensor in a format, or in the format of another tensor."""
+    return torch.ops.npu.npu_format_cast(
+        self, acl_format, customize_dtype=customize_dtype, input_dtype=input_dtype
+    )
+
+
+def npu_format_cast_(
+    self: torch.Tensor,
+    src: int | torch.Tensor,
+    *,
+    customize_dtype: int | None = None,
+    input_dtype: int | None = None,
+) -> torch.Tensor:
+    """Change the tensor's format in place. Given a tensor, copy its values in instead."""
+    return torch.ops.npu.npu_format_cast_(
+        self, src, customize_dtype=customize_dtype, input_dtype=input_dtype
+    )
+
+
+def empty_with_format(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """`torch.empty(size, *, dtype, device)` in the storage format `acl_format`."""
+    return torch.ops.npu.empty_with_format(*args, **kwargs)
+
+
+def _nz_block(customize_dtype: int | None, input_dtype: int | None) -> int | None:
+    if input_dtype is not None:
+        raise NotImplementedError(
+            "npu_format_cast: input_dtype, for packed 4-bit types, is absent."
+        )
+    if customize_dtype is None:
+        return None
+    if customize_dtype not in _NZ_BLOCK_FOR_DTYPE:
+        raise RuntimeError(
+            f"npu_format_cast: customize_dtype is {customize_dtype}, but it must be one of CANN's "
+            f"dtype numbers {list(_NZ_BLOCK_FOR_DTYPE)}."
+        )
+    return _NZ_BLOCK_FOR_DTYPE[customize_dtype]
+
+
+def _cast(
+    self: torch.Tensor,
+    format: int,
+    customize_dtype: int | None = None,
+    input_dtype: int | None = None,
+) -> torch.Tensor:
+    return storage.cast(self, known_format(format), _nz_block(customize_dtype, input_dtype))
+
+
+def _cast_like(self: torch.Tensor, model: torch.Tensor, **options: int | None) -> torch.Tensor:
+    return npu_format_cast(self, get_npu_format(model), **options)
+
+
+def _cast_in_place(self: torch.Tensor, format: int, **options: int | None) -> torch.Tensor:
+    result = _cast(self, format, **options)
+    if result is not self:
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # the values are unchanged
+            self.set_(result)
+    return self
+
+
+def _copy_values(self: torch.Tensor, source: torch.Tensor, **options: int | None) -> torch.Tensor:
+    if any(value is not None for value in options.values()):
+        raise NotImplementedError("npu_format_cast_ from a tensor takes no dtype options.")
+    if self.device.type != "npu" or (self.device, self.shape) != (source.device, source.shape):
+        raise RuntimeError(
+            "npu_format_cast_ needs two tensors of one shape on one npu device, but got "
+            f"{tuple(self.shape)} on {self.device} and {tuple(source.shape)} on {source.device}."
+        )
+    return self.copy_(source)
+
+
+class _CastFunction(torch.autograd.Function):
+    """A cast changes no value, so gradients and tangents pass through."""
+
+    @staticmethod
+    def forward(tensor: torch.Tensor, format: int, options: dict[str, Any]) -> torch.Tensor:
+        return _cast_below_autograd(tensor, format, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return grads[0], None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> torch.Tensor:
+        return tangents[0].clone()
+
+
+def _cast_below_autograd(self: torch.Tensor, format: int, options: dict[str, Any]) -> torch.Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.npu.npu_format_cast.default(self, format, **options)
+
+
+def _cast_with_gradient(self: torch.Tensor, format: int, **options: int | None) -> torch.Tensor:
+    if type(self) in (torch.Tensor, torch.nn.Parameter) and not storage.converts(
+        self, known_format(format), _nz_block(options.get("customize_dtype"), None)
+    ):
+        return _cast_below_autograd(self, format, options)
+    return _CastFunction.apply(self, format, options)
+
+
+def _empty(
+    size: list[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    acl_format: int = Format.ND,
+    base_addr_aligned_kb: int | None = None,
+) -> torch.Tensor:
+    if device is None or device.type != "npu":
+        raise RuntimeError(f"empty_with_format: expected an npu device, but got {device}.")
+    if pin_memory or layout not in (None, torch.strided):
+        raise RuntimeError("empty_with_format makes strided, unpinned tensors only.")
+    if base_addr_aligned_kb is not None:
+        raise NotImplementedError("empty_with_format: base_addr_aligned_kb is absent.")
+    torch.empty(0, device=device)  # starts the device, as any factory does
+    dtype = dtype or torch.get_default_dtype()
+    return storage.allocate(size, dtype, device, known_format(acl_format))
+
+
+def register() -> None:
+    def define(schema: str, kernels: dict[str, Any]) -> None:
+        npu.define(schema)
+        for key, kernel in kernels.items():
+            npu.impl(schema.partition("(")[0], kernel, key)
+
+    # The CPU key reaches the same code, which says what is wrong with a CPU tensor.
+    def on_device(kernel: Any, meta: Any) -> dict[str, Any]:
+        return {DEVICE_KEY: kernel, "CPU": kernel, "Meta": meta}
+
+    define(
+        "get_npu_format(Tensor self) -> int",
+        on_device(lambda t: storage.describe(t).format.value, lambda t: default_format(t.dim())),
+    )
+    define(
+        "get_storage_size(Tensor self) -> int",
+        on_device(lambda t: storage.describe(t).physical_nbytes // t.itemsize, torch.numel),
+    )
+    define(
+        f"npu_format_cast(Tensor self, int acl_format, {_OPTIONS}) -> Tensor",
+        on_device(_cast, lambda t, *_, **__: t.new_empty(t.shape))
+        | {AUTOGRAD_KEY: _cast_with_gradient},
+    )
+    define(
+        f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_OPTIONS}) -> Tensor",
+        {"CompositeImplicitAutograd": _cast_like},
+    )
+    define(
+        f"npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_OPTIONS}) -> Tensor(a!)",
+        on_device(_cast_in_place, lambda t, *_, **__: t)
+        | {"Autograd": torch.library.fallthrough_kernel},
+    )
+    define(
+        f"npu_format_cast_(Tensor(a!) self, Tensor src, {_OPTIONS}) -> Tensor(a!)",
+        {"CompositeImplicitAutograd": _copy_values},
+    )
+    define(
+        "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, "
+        "Device? device=None, bool? pin_memory=None, int acl_format=2, "
+        "int? base_addr_aligned_kb=None) -> Tensor",
+        {"CompositeExplicitAutograd": _empty},
+    )

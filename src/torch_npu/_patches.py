@@ -1,0 +1,54 @@
+"""Every patch to PyTorch's private parts. Each has its reason here and a test in test_patches."""
+
+import functools
+from typing import Any
+
+import torch
+
+from torch_npu._core import native
+from torch_npu._formats import storage
+
+
+def apply() -> None:
+    _run_backward_on_the_calling_thread()
+    _keep_formats_in_deep_copies()
+
+
+def _run_backward_on_the_calling_thread() -> None:
+    """PyTorch's autograd threads abort now and then at exit, and forbid forking after a backward.
+
+    It starts one for each device at the first backward, even one on the CPU. So they are started
+    while no npu is visible, and every backward does its own work.
+    """
+    start_threads = functools.cache(native.start_autograd_without_devices)
+
+    class CallingThreadEngine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            start_threads()
+            with torch.autograd.set_multithreading_enabled(False):
+                return super().run_backward(*args, **kwargs)
+
+    torch.autograd.Variable._execution_engine = CallingThreadEngine()
+
+
+def _keep_formats_in_deep_copies() -> None:
+    """A deep copy clones the storage or, for a parameter, the tensor. Both can lose the format."""
+    copy_storage = torch.UntypedStorage.__deepcopy__
+    copy_parameter = torch.nn.Parameter.__deepcopy__
+
+    @functools.wraps(copy_storage)
+    def deepcopy_storage(self: torch.UntypedStorage, memo: dict[Any, Any]) -> torch.UntypedStorage:
+        result = copy_storage(self, memo)
+        if self.device.type == "npu":
+            storage.copy_format(self, result)
+        return result
+
+    @functools.wraps(copy_parameter)
+    def deepcopy_parameter(self: torch.nn.Parameter, memo: dict[Any, Any]) -> torch.nn.Parameter:
+        result = copy_parameter(self, memo)
+        if self.device.type == "npu" and type(self.data) is torch.Tensor and not self.is_sparse:
+            result.data = storage.cast_like(result.data, self.data)
+        return result
+
+    torch.UntypedStorage.__deepcopy__ = deepcopy_storage  # type: ignore[method-assign, assignment]
+    torch.nn.Parameter.__deepcopy__ = deepcopy_parameter  # type: ignore[method-assign]
