@@ -11,7 +11,7 @@ from torch_npu._ops import aten, bridge, formats
 
 def install() -> None:
     _install_device()
-    _install_chip_rules()
+    install_chip_rules()
     _install_operators()
     _patches.apply()
 
@@ -27,13 +27,13 @@ def _install_device() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
 
-def _install_chip_rules() -> None:
+def install_chip_rules() -> None:
     chip, rules = settings().chip, native.rules
     rules.casts_double_to_float = rules.refuses_channels_last = chip.restricted
     rules.allow_internal_format = chip.allow_internal_format
     rules.set_inherit_format(storage.inherit_format)
-    if not chip.has_bfloat16:
-        rules.refuse_dtype(torch.bfloat16, f"{chip.name} does not support bfloat16.")
+    refusal = "" if chip.has_bfloat16 else f"{chip.name} does not support bfloat16."
+    rules.refuse_dtype(torch.bfloat16, refusal)
 
 
 def _install_operators() -> None:

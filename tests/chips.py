@@ -1,0 +1,22 @@
+"""Changes the chip for a while, without the cost of a fresh interpreter."""
+
+import contextlib
+import os
+from unittest import mock
+
+from torch_npu import _bootstrap
+from torch_npu._chips.settings import settings
+
+
+@contextlib.contextmanager
+def chip(name):
+    def reload():
+        settings.cache_clear()
+        _bootstrap.install_chip_rules()
+
+    try:
+        with mock.patch.dict(os.environ, NPU_EMULATOR_CHIP=name):
+            reload()
+            yield
+    finally:
+        reload()
