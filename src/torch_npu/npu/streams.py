@@ -1,0 +1,156 @@
+"""Streams and events. They are PyTorch's own, with the vendor's constructors and attributes."""
+
+import time
+from typing import Any
+
+import torch
+
+from torch_npu.npu._devices import Device, existing_index
+from torch_npu.npu._devices import device as _device_context
+
+__all__ = ["Event", "ExternalStream", "Stream", "SyncLaunchStream"]
+
+_CYCLES_PER_SECOND = 1_000_000_000
+_STREAM_ID_BITS = 40
+
+
+class Stream(torch.Stream):
+    """A queue of work on one device."""
+
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> "Stream":
+        if identity:  # stream_id, device_index and device_type name an existing stream
+            return super().__new__(cls, **identity)
+        with _device_context(device):
+            return super().__new__(cls, "npu", priority=priority)
+
+    @property
+    def npu_stream(self) -> int:
+        """A number that stands for the raw handle. It is not an address."""
+        return (self.device_index + 1) << _STREAM_ID_BITS | self.stream_id
+
+    native_handle = npu_stream
+
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        return f"<torch_npu.npu.{name} device={self.device} npu_stream={self.npu_stream:#x}>"
+
+
+class SyncLaunchStream(Stream):
+    """A stream that bypasses the vendor's host task queue, as every stream does here."""
+
+
+class ExternalStream(Stream):
+    """The stream whose `npu_stream` is `stream_ptr`."""
+
+    def __new__(cls, stream_ptr: int, device: Device = None) -> "ExternalStream":
+        owner, stream_id = divmod(stream_ptr, 1 << _STREAM_ID_BITS)
+        default = default_stream(device)
+        if owner - 1 != default.device_index:
+            raise RuntimeError(f"{stream_ptr:#x} is not the handle of a {default.device} stream.")
+        return _same_stream(default, cls, stream_id)
+
+
+class Event(torch.Event):
+    """A marker in a stream. Timing measures the machine that emulates the chip."""
+
+    # PyTorch's elapsed_time refuses a subclass as its argument, so a plain event keeps the time.
+    _timer: torch.Event
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> "Event":
+        event = super().__new__(
+            cls, "npu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess
+        )
+        event._timer = torch.Event("npu", enable_timing=enable_timing)
+        return event
+
+    @property
+    def npu_event(self) -> int:
+        """A number that stands for the raw handle, or 0 before the first `record`."""
+        return self.event_id
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        stream = current_stream() if stream is None else _checked(stream)
+        super().record(stream)
+        self._timer.record(stream)
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        super().wait(current_stream() if stream is None else _checked(stream))
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds from this event to `end_event`."""
+        end = end_event._timer if isinstance(end_event, Event) else end_event
+        return self._timer.elapsed_time(end)
+
+    def __repr__(self) -> str:
+        state = f"{self.npu_event:#x}" if self.npu_event else "uninitialized"
+        return f"<torch_npu.npu.Event {state}>"
+
+
+def _checked(stream: object) -> torch.Stream:
+    if not isinstance(stream, torch.Stream) or stream.device.type != "npu":
+        raise TypeError(f"Expected an npu stream, but got {stream!r}.")
+    return stream
+
+
+def _same_stream(stream: torch.Stream, cls: type = Stream, stream_id: int | None = None) -> Any:
+    return torch.Stream.__new__(
+        cls,
+        stream_id=stream.stream_id if stream_id is None else stream_id,
+        device_index=stream.device_index,
+        device_type=stream.device_type,
+    )
+
+
+def current_stream(device: Device = None) -> Stream:
+    index = existing_index(None if device == -1 else device)
+    return _same_stream(torch.accelerator.current_stream(index))
+
+
+def default_stream(device: Device = None) -> Stream:
+    return _same_stream(current_stream(device), stream_id=0)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Make `stream`, and its device, current for this thread."""
+    if stream is not None:
+        torch.accelerator.set_stream(_checked(stream))
+
+
+class StreamContext:
+    """Makes a stream, and its device, current inside a `with` block. None changes nothing."""
+
+    def __init__(self, stream_ctx: torch.Stream | None) -> None:
+        self.stream = None if stream_ctx is None else _checked(stream_ctx)
+        self._outer: list[tuple[Stream, Stream]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._outer.append((current_stream(self.stream.device), current_stream()))
+            set_stream(self.stream)
+
+    def __exit__(self, *exception: object) -> None:
+        if self.stream is not None:
+            for outer in self._outer.pop():
+                set_stream(outer)
+
+
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)
+
+
+def _sleep(cycles: int) -> None:
+    """Keep the current stream busy. A cycle lasts a nanosecond."""
+    if not isinstance(cycles, int):
+        raise RuntimeError(f"torch.npu._sleep(): expected 'int', but got {type(cycles).__name__}")
+    current_stream().synchronize()
+    time.sleep(max(cycles, 0) / _CYCLES_PER_SECOND)
