@@ -4,6 +4,7 @@ import torch as _torch
 
 from torch_npu import _bootstrap, npu
 from torch_npu._formats import Format
+from torch_npu._ops import fused as _fused
 from torch_npu._ops.formats import (
     empty_with_format,
     get_npu_format,
@@ -24,3 +25,6 @@ __all__ = [
 ]
 
 _bootstrap.install()
+_operators = _fused.exports()
+globals().update(_operators)
+__all__ += [name for name in _operators if not name.startswith("_")]

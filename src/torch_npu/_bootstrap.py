@@ -6,7 +6,7 @@ from torch_npu import _patches, npu
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._formats import serialization, storage
-from torch_npu._ops import aten, bridge, formats
+from torch_npu._ops import aten, bridge, formats, fused
 
 
 def install() -> None:
@@ -40,4 +40,5 @@ def _install_operators() -> None:
     native.set_copy_launcher(native.Launcher(lambda *_: None))
     formats.register()
     aten.register()
+    fused.register()
     bridge.register()

@@ -1,0 +1,60 @@
+"""Root-mean-square normalisation."""
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.fused import checks
+from torch_npu._ops.fused.gradients import Call, Gradient
+from torch_npu._ops.fused.precision import wide
+from torch_npu._ops.fused.registry import operator
+
+
+def normalised_dims(x: Tensor, gamma: Tensor) -> list[int]:
+    """The trailing dimensions of x that gamma covers."""
+    checks.require(
+        1 <= gamma.dim() <= x.dim() and gamma.shape == x.shape[x.dim() - gamma.dim() :],
+        f"gamma has shape {tuple(gamma.shape)}, but it must be the last sizes of the input's "
+        f"shape, {tuple(x.shape)}.",
+    )
+    checks.limit_rank("the input", x, *range(1, 9))
+    return list(range(x.dim() - gamma.dim(), x.dim()))
+
+
+def normalise(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The unrounded result and the reciprocal of the root mean square."""
+    dims, x = normalised_dims(x, gamma), wide(x)
+    rstd = (x.square().mean(dims, keepdim=True) + epsilon).rsqrt()
+    return x * rstd * gamma, rstd
+
+
+def _gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    dx, dgamma = torch.ops.npu.npu_rms_norm_backward(dy, call.self, call.gamma, call.results[1])
+    return {"self": dx, "gamma": dgamma}
+
+
+@operator(
+    "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    gradient=Gradient(_gradient, saved_results=[1]),
+)
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    checks.limit_dtype(checks.FLOATS, self=x)
+    checks.limit_dtype((x.dtype, torch.float32), gamma=gamma)
+    y, rstd = normalise(x, gamma, epsilon)
+    return y.to(x.dtype), rstd
+
+
+@operator(
+    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)"
+)
+def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    dims = normalised_dims(x, gamma)
+    rows = x.shape[: dims[0]]
+    kept = (*rows, *[1] * len(dims))
+    checks.require_shape("dy", dy, x.shape)
+    checks.require_shape("rstd", rstd, kept, rows)
+    checks.limit_same_dtype(checks.FLOATS, self=x, dy=dy)
+    checks.limit_dtype([torch.float32], rstd=rstd)
+    rstd = rstd.reshape(kept)
+    unit, scaled = x * rstd, wide(dy) * gamma
+    dx = (scaled - unit * (scaled * unit).mean(dims, keepdim=True)) * rstd
+    return dx.to(x.dtype), (dy * unit).sum_to_size(gamma.shape)
