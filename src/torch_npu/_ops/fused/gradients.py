@@ -114,7 +114,7 @@ def _recompute(
     assert op.gradient is not None
     leaves, structure = pytree.tree_flatten(arguments)
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("npu", enabled=False):
+    with torch.enable_grad(), torch._C._DisableAutocast():
         # A tensor that was passed twice needs a gradient for each use.
         inputs = {
             i: leaf.view_as(leaf) if create_graph else leaf.detach().requires_grad_()

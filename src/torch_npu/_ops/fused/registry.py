@@ -24,6 +24,7 @@ _CHECKED_KEY = "PrivateUse3"
 OPERATORS: dict[str, "Operator"] = {}  # by "namespace::name" or "namespace::name.overload"
 WRAPPERS: dict[str, Function] = {}  # Python functions, by their name in `torch_npu`
 _libraries = {"npu": npu}
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Operator:
                 return [fresh(item) for item in result]
             if isinstance(result, Tensor):
                 result = result.contiguous()
-                if any(torch._C._is_alias_of(result, other) for other in taken):
+                if any(_is_alias_of(result, other) for other in taken):
                     result = result.clone()
                 taken.append(result)
             return result
