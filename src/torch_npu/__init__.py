@@ -12,6 +12,7 @@ from torch_npu._ops.formats import (
     npu_format_cast,
     npu_format_cast_,
 )
+from torch_npu._ops.fused.dtype_codes import CODES as _DTYPE_CODES
 
 __version__ = _torch.__version__.partition("+")[0] + "+emulator"
 __all__ = [
@@ -26,5 +27,5 @@ __all__ = [
 
 _bootstrap.install()
 _operators = _fused.exports()
-globals().update(_operators)
+globals().update(_operators | _DTYPE_CODES)
 __all__ += [name for name in _operators if not name.startswith("_")]

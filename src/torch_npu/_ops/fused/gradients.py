@@ -33,7 +33,8 @@ class Gradient(NamedTuple):
     backward: Callable[..., dict[str, Any]] | None = None
     outputs: Sequence[int] = (0,)  # the differentiable results
     saved_results: Sequence[int] = ()
-    shape_only: Sequence[str] = ()  # arguments that are not saved; `call` has meta tensors instead
+    # Arguments that are not saved; `call` has meta tensors instead. Or a function that picks them.
+    shape_only: Sequence[str] | Callable[[Call], Sequence[str]] = ()
 
 
 RECOMPUTED = Gradient()
@@ -70,7 +71,8 @@ class _Recorded(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.blanks = [_blank(result) for result in flat_results]
 
-        for name in gradient.shape_only:
+        unsaved = gradient.shape_only
+        for name in unsaved(Call(**arguments)) if callable(unsaved) else unsaved:
             arguments[name] = pytree.tree_map_only(Tensor, _without_values, arguments[name])
         kept = [r if i in gradient.saved_results else None for i, r in enumerate(results)]
         saved, ctx.saved_structure = pytree.tree_flatten((arguments, kept))

@@ -97,7 +97,9 @@ class Operator:
 
     def check_then_bridge(self, /, *args: Any, **kwargs: Any) -> Any:
         assert self.check_on_npu is not None
-        self.call(self.check_on_npu, self.bind(args, kwargs))
+        arguments = self.bind(args, kwargs)
+        if replacements := self.call(self.check_on_npu, arguments):
+            args, kwargs = (), arguments | replacements
         keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _CHECKED_KEY))
         return self.overload.redispatch(keys, *args, **kwargs)
 
@@ -154,7 +156,8 @@ def operator(
 
     - `fake`: infers the results' shapes, where the function cannot run without values.
     - `gradient`: a `Gradient`.
-    - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats.
+    - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats. It may return
+      arguments to replace, by name.
     - `on_npu`: the function itself gets the npu tensors, and no device check is made.
     - `composite`: the function only calls other operators, which supply all the rest.
     - `host_arguments`: names of tensors that may stay on the CPU.
