@@ -6,7 +6,9 @@ from torch_npu import _patches, npu
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._formats import serialization, storage
-from torch_npu._ops import aten, bridge, formats, fused
+from torch_npu._kernels.copy import plan_copy
+from torch_npu._kernels.plan import launcher
+from torch_npu._ops import aten, bridge, families, formats, fused
 
 
 def install() -> None:
@@ -37,7 +39,8 @@ def install_chip_rules() -> None:
 
 
 def _install_operators() -> None:
-    native.set_copy_launcher(native.Launcher(lambda *_: None))
+    native.set_copy_launcher(launcher(plan_copy))
+    families.register()
     formats.register()
     aten.register()
     fused.register()

@@ -129,7 +129,7 @@ c10::SmallVector<at::Tensor, 2> Launcher::run(const Plan& plan, at::ArrayRef<c10
     }
   }
 
-  // The last slot holds a byte for each complaint. A GPU reaches it in pinned memory.
+  // A byte for each complaint. A GPU reaches them in pinned memory.
   int64_t on_stack = 0;
   auto* flags = &on_stack;
   at::Tensor pinned;
@@ -137,13 +137,13 @@ c10::SmallVector<at::Tensor, 2> Launcher::run(const Plan& plan, at::ArrayRef<c10
     pinned = at::empty({1}, at::TensorOptions(at::kLong).pinned_memory(true));
     *(flags = pinned.data_ptr<int64_t>()) = 0;
   }
-  addresses.push_back(flags);
 
   for (const auto& launch : plan.launches) {
     Words words(launch.words.begin(), launch.words.end());
     for (size_t i = 0; i < launch.slots.size(); ++i) {
-      words[i] += reinterpret_cast<intptr_t>(addresses[launch.slots[i] < 0 ? addresses.size() - 1
-                                                                           : launch.slots[i]]);
+      int64_t slot = launch.slots[i];
+      if (slot == Plan::kNoSlot) continue;
+      words[i] += reinterpret_cast<intptr_t>(slot == Plan::kComplaintsSlot ? flags : addresses[slot]);
     }
     if (engine.is_cpu()) {
       launch_on_cpu(launch, words);

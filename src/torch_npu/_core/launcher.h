@@ -9,6 +9,8 @@ namespace npu {
 
 // The mirror of `Plan` in _kernels/plan.py, which explains the fields.
 struct Plan {
+  static constexpr int64_t kComplaintsSlot = -1, kNoSlot = -2;
+
   struct Buffer {
     std::vector<int64_t> sizes, strides;
     at::ScalarType dtype;

@@ -56,9 +56,7 @@ def empty_with_format(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 def _nz_block(customize_dtype: int | None, input_dtype: int | None) -> int | None:
     if input_dtype is not None:
-        raise NotImplementedError(
-            "npu_format_cast: input_dtype, for packed 4-bit types, is absent."
-        )
+        raise NotImplementedError("npu_format_cast: input_dtype is not implemented.")
     if customize_dtype is None:
         return None
     if customize_dtype not in _NZ_BLOCK_FOR_DTYPE:
@@ -148,7 +146,7 @@ def _empty(
     if pin_memory or layout not in (None, torch.strided):
         raise RuntimeError("empty_with_format makes strided, unpinned tensors only.")
     if base_addr_aligned_kb is not None:
-        raise NotImplementedError("empty_with_format: base_addr_aligned_kb is absent.")
+        raise NotImplementedError("empty_with_format: base_addr_aligned_kb is not implemented.")
     torch.empty(0, device=device)  # starts the device, as any factory does
     dtype = dtype or torch.get_default_dtype()
     return storage.allocate(size, dtype, device, known_format(acl_format))

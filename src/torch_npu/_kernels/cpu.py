@@ -1,0 +1,113 @@
+"""Schedules and loads CPU kernels. Tasks depend on shapes alone, so threads never change a bit."""
+
+import ctypes
+import functools
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from torch_npu._build.cache import cached
+from torch_npu._build.compiler import run_compiler
+from torch_npu._kernels.geometry import Nest
+from torch_npu._kernels.spec import Role, Schedule, Spec, Step
+from torch_npu._kernels.tracing import Graph
+
+DEPTH = 8  # more rows at a time than this defeat the prefetcher
+_SMALLEST_TASK = 1 << 15  # elements
+_MOST_TASKS = 256
+_LONG_FORMULA = 60  # nodes; at full width it would spill registers
+_SMALLEST_STREAMED = 16 << 20  # bytes; a smaller output is worth keeping in the cache
+
+
+def split(nest: Nest) -> list[Nest]:
+    """Vectorise along the longest loop if the innermost is too short for a vector."""
+    longest = max(nest.outer, key=lambda loop: loop.size, default=nest.inner)
+    if nest.inner.size >= 8 or longest.size < 32 or nest.depth or _sum_sizes(nest):
+        return [nest]
+    outer = list(nest.outer)
+    outer.remove(longest)
+    return [nest._replace(outer=(*outer, nest.inner), inner=longest)]
+
+
+def _sum_sizes(nest: Nest) -> list[int]:
+    return [operand.copy_stride for operand in nest.operands if operand.role == Role.SUM]
+
+
+def _work(nest: Nest) -> int:
+    return nest.count * (nest.depth.size if nest.depth else 1)
+
+
+def _tasks_wanted(nest: Nest) -> int:
+    return max(1, min(_work(nest) // _SMALLEST_TASK, _MOST_TASKS))
+
+
+def _sums_are_disjoint(nest: Nest) -> bool:
+    """Whether tasks that take whole steps of the outermost loop never add to the same sum."""
+    if not nest.outer or nest.outer[0].size < 8:
+        return False
+    moves = zip(nest.operands, nest.outer[0].strides, strict=True)
+    return all(stride for operand, stride in moves if operand.role == Role.SUM)
+
+
+def copies_of_sums(nest: Nest) -> int:
+    """Each task adds to a copy of its own, as long as the copies stay small beside the work."""
+    sizes = _sum_sizes(nest)
+    if not sizes or _sums_are_disjoint(nest):
+        return 1
+    return max(1, min(_tasks_wanted(nest), _work(nest) // (32 * sum(sizes))))
+
+
+def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
+    tasks, granule = _tasks_wanted(nest), 64
+    if _sum_sizes(nest):
+        if _sums_are_disjoint(nest) and copies == 1:
+            granule = nest.count // nest.outer[0].size
+        else:
+            tasks = min(tasks, copies)
+    share = -(-nest.count // (tasks * granule)) * granule
+    gathers = any(nest.inner.step(i) == Step.ANY for i in range(len(nest.operands)))
+    lanes = 8 if gathers else 16 if len(graph.nodes) > _LONG_FORMULA else 32
+    return Schedule(lanes, share, -(-nest.count // share), streaming=_streams(nest))
+
+
+def _streams(nest: Nest) -> bool:
+    """Writing around the cache saves reading the old contents, but needs aligned vectors."""
+    loops = [*nest.outer, *([nest.depth] if nest.depth else [])]
+    outputs = [(i, o) for i, o in enumerate(nest.operands) if o.role == Role.OUTPUT]
+    return (
+        bool(outputs)
+        and (not loops or nest.inner.size % 16 == 0)
+        and all(
+            output.fresh
+            and output.dtype.itemsize >= 2
+            and _work(nest) * output.dtype.itemsize >= _SMALLEST_STREAMED
+            and nest.inner.step(i) == Step.UNIT
+            and all(n % 16 == 0 for n in (output.offset, *(loop.strides[i] for loop in loops)))
+            for i, output in outputs
+        )
+    )
+
+
+@functools.cache
+def _processor() -> tuple[str, ...]:
+    """What decides the instructions that we may use. A cache may be shared between machines."""
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    lines = re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first, re.MULTILINE)
+    return (platform.machine(), *lines)
+
+
+@functools.cache
+def load(spec: Spec, device: torch.device, processor: str | None = None) -> int:
+    """The address of the kernel, compiled for this machine or for the named LLVM processor."""
+
+    def build(library: Path) -> None:
+        from torch_npu._kernels.cpu_loops import object_code
+
+        code = library.with_suffix(".o")
+        code.write_bytes(object_code(spec, processor))
+        run_compiler("-shared", "-nostdlib", "-Wl,-z,defs", code, "-o", library)
+
+    library = ctypes.CDLL(str(cached(spec.cache_name(processor or _processor()) + ".so", build)))
+    return ctypes.cast(library.kernel, ctypes.c_void_p).value or 0

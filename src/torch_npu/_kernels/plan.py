@@ -1,0 +1,205 @@
+"""Plans: the allocations and launches that make up one call of an operator.
+
+A planner runs once for each combination of shapes, strides, dtypes and non-tensor arguments. The
+core keeps its plan and replays it with no Python, so a planner may read nothing but those.
+"""
+
+import ctypes
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_npu._core import native
+from torch_npu._kernels import cpu, cuda, geometry
+from torch_npu._kernels.geometry import Loop, Nest, Operand
+from torch_npu._kernels.spec import Port, Role, Spec, Words
+from torch_npu._kernels.tracing import Formula, Graph, Number, Value, compute_dtype, trace
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_COMPLAINTS_SLOT, _NO_SLOT = -1, -2
+
+
+class Buffer(NamedTuple):
+    """A result, scratch space or a constant. Slots number the arguments, then the buffers."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    zeroed: bool = False
+    constant: torch.Tensor | None = None
+
+
+class Launch(NamedTuple):
+    function: int
+    slots: list[int]  # the address of each is added to the word in the same position
+    words: list[int]
+    tasks: int  # on a GPU, blocks
+    threads: int
+
+
+class Sum(NamedTuple):
+    """An output that is summed over the dimensions along which `target` is broadcast."""
+
+    target: Operand
+    scale: float = 1.0
+
+
+def _scaled(partial: Value, scale: Value) -> Value:
+    return partial * scale
+
+
+@dataclasses.dataclass
+class Plan:
+    device: torch.device  # the engine's
+    argument_count: int
+    buffers: list[Buffer] = dataclasses.field(default_factory=list)
+    launches: list[Launch] = dataclasses.field(default_factory=list)
+    results: list[int] = dataclasses.field(default_factory=list)
+    complaints: list[str] = dataclasses.field(default_factory=list)
+
+    def _add(self, buffer: Buffer) -> Operand:
+        self.buffers.append(buffer)
+        slot = self.argument_count + len(self.buffers) - 1
+        return Operand(slot, buffer.dtype, buffer.sizes, buffer.strides, fresh=True)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, *models: Operand) -> Operand:
+        """A new tensor, with its dimensions in the order that `models` have in memory."""
+        strides = geometry.dense_strides(shape, geometry.memory_order(shape, models))
+        return self._add(Buffer(tuple(shape), strides, dtype))
+
+    def constant(self, values: Sequence[float]) -> Operand:
+        table = torch.tensor(values, dtype=torch.float32, device=self.device)
+        return self._add(Buffer((len(values),), (1,), table.dtype, constant=table))
+
+    @staticmethod
+    def scalar(value: Number, dtype: torch.dtype) -> Operand:
+        """A number that the formula sees in the type in which it computes `dtype`."""
+        dtype = compute_dtype(dtype)
+        if dtype.is_floating_point:
+            real = ctypes.c_float(value) if dtype == torch.float32 else ctypes.c_double(value)
+            value = int.from_bytes(real, sys.byteorder, signed=True)
+        return Operand(_NO_SLOT, dtype, (), (), int(value), Role.SCALAR)
+
+    def map(
+        self,
+        formula: Formula,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand | Sum],
+        walk: Operand | None = None,
+    ) -> None:
+        """Apply `formula` to every element. All operands broadcast together.
+
+        Memory is visited in the order of `walk`, or else of the first operand with no broadcast.
+        """
+        targets = [o.target if isinstance(o, Sum) else o for o in outputs]
+        shape = geometry.broadcast_shape(*(o.sizes for o in (*inputs, *targets)))
+        assert shape is not None and 0 not in shape, "planners leave such calls to ATen"
+        order = geometry.memory_order(shape, [walk] if walk else [*targets, *inputs])
+        rounds = all(target.dtype in (torch.float16, torch.bfloat16) for target in targets)
+        graph = trace(formula, tuple(o.dtype for o in inputs), rounds and self._on_gpu)
+        self.complaints += graph.complaints
+
+        written = [self._partial_sums(o.target, shape, order) if isinstance(o, Sum) else
+                   replace(o, role=Role.OUTPUT) for o in outputs]  # fmt: skip
+        nest = geometry.nest_over(shape, order, [*inputs, *written])
+        nests = geometry.deepened(nest, self._engine.DEPTH)
+        copies = max(self._engine.copies_of_sums(part) for part in nests)
+        for partial in written:
+            if partial.role == Role.SUM:
+                size = copies * partial.copy_stride
+                self.buffers[partial.slot - self.argument_count] = Buffer(
+                    (size,), (1,), torch.float64, zeroed=True
+                )
+        for part in nests:
+            self._launch(graph, part, copies)
+        for output, partial in zip(outputs, written, strict=True):
+            if isinstance(output, Sum):
+                self._finish_sum(output, partial, copies)
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def _engine(self) -> Any:
+        return cuda if self._on_gpu else cpu
+
+    def _partial_sums(self, target: Operand, shape: Sequence[int], order: Sequence[int]) -> Operand:
+        sizes = (1,) * (len(shape) - len(target.sizes)) + target.sizes
+        partial = self._add(Buffer(sizes, geometry.dense_strides(sizes, order), torch.float64))
+        return replace(partial, role=Role.SUM, copy_stride=math.prod(sizes))
+
+    def _finish_sum(self, output: Sum, partial: Operand, copies: int) -> None:
+        """Add the copies up in a fixed order, scale them and round once."""
+        source = replace(partial, role=Role.INPUT, copy_stride=0)
+        scale, total = (
+            self.scalar(output.scale, source.dtype),
+            replace(output.target, role=Role.TOTAL),
+        )
+        order = geometry.memory_order(source.sizes, [source])
+        nest = geometry.nest_over(source.sizes, order, [source, scale, total])
+        nest = nest._replace(depth=Loop(copies, (partial.copy_stride, 0, 0)))
+        self._launch(trace(_scaled, (source.dtype, scale.dtype), False), nest, 1)
+
+    def _launch(self, graph: Graph, whole: Nest, copies: int) -> None:
+        for nest in self._engine.split(whole):
+            operands, schedule = nest.operands, self._engine.schedule(graph, nest, copies)
+            ports = tuple(Port(o.role, o.dtype, nest.inner.step(i)) for i, o in enumerate(operands))
+            spec = Spec(
+                graph, ports, len(nest.outer), bool(nest.depth), schedule.lanes, schedule.streaming
+            )
+            loops = [*nest.outer, nest.inner, nest.depth or Loop(1, (0,) * len(operands))]
+            between = Loop(copies, tuple(o.copy_stride * (copies > 1) for o in operands))
+            words = Words(
+                [o.offset * (1 if o.role == Role.SCALAR else o.dtype.itemsize) for o in operands],
+                len(self.complaints) - len(graph.complaints),
+                schedule.share,
+                nest.count,
+                [loop.size for loop in loops],
+                [
+                    [loop.strides[i] * operand.dtype.itemsize for loop in (*loops, between)]
+                    for i, operand in enumerate(operands)
+                ],
+            )
+            slots = [*(operand.slot for operand in operands), _COMPLAINTS_SLOT]
+            function = self._engine.load(spec, self.device)
+            self.launches.append(
+                Launch(function, slots, words.flatten(), schedule.tasks, schedule.threads)
+            )
+
+
+Results = Operand | tuple[Operand, ...] | None
+Planner = Callable[..., Results]
+
+
+def launcher(planner: Planner) -> native.Launcher:
+    """Wrap `planner(plan, *arguments)`, which gets an Operand for each tensor.
+
+    It returns the operator's results, or None to leave the call to ATen.
+    """
+
+    def make_plan(device: torch.device, arguments: list[Any]) -> Plan | None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            if any(isinstance(a, torch.Tensor) and a.numel() == 0 for a in arguments):
+                return None
+            plan = Plan(device, len(arguments))
+            results = planner(plan, *(_operand(*item) for item in enumerate(arguments)))
+        if results is None:
+            return None
+        plan.results = [r.slot for r in (results if isinstance(results, tuple) else (results,))]
+        return plan
+
+    return native.Launcher(make_plan)
+
+
+def _operand(slot: int, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    start = value.storage_offset() * value.itemsize
+    aligned = start % 16 == 0 and value.untyped_storage().data_ptr() % 16 == 0
+    return Operand(slot, value.dtype, tuple(value.shape), value.stride(), aligned=aligned)

@@ -1,0 +1,40 @@
+"""Registers the ATen operators that run on our own kernels."""
+
+from collections.abc import Callable
+
+from torch_npu._core import native
+from torch_npu._kernels.geometry import Operand
+from torch_npu._kernels.plan import FLOATS, Plan, Planner, launcher
+from torch_npu._ops.bridge import route
+
+launchers: dict[str, native.Launcher] = {}  # each counts the calls that it served
+
+
+def plans(*names: str) -> Callable[[Planner], Planner]:
+    """Make the function the planner of these ATen operators. See `_kernels.plan.launcher`."""
+
+    def register(planner: Planner) -> Planner:
+        for name in names:
+            launchers[name] = launcher(planner)
+            route(name, launcher=launchers[name])
+        return planner
+
+    return register
+
+
+def share_a_float_type(first: Operand, *others: Operand) -> bool:
+    return first.dtype in FLOATS and all(other.dtype == first.dtype for other in others)
+
+
+def output(
+    plan: Plan, out: Operand | None, shape: tuple[int, ...] | None, *models: Operand
+) -> Operand | None:
+    """`out`, or a new tensor like the first of `models`.
+
+    None if the inputs do not broadcast or `out` does not fit. ATen then raises, resizes or casts.
+    """
+    if shape is None:
+        return None
+    if out is None:
+        return plan.empty(shape, models[0].dtype, *models)
+    return out if (out.sizes, out.dtype) == (shape, models[0].dtype) else None
