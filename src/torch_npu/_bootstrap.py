@@ -1,14 +1,16 @@
 """All registration with PyTorch, in order."""
 
+import sys
+
 import torch
 
-from torch_npu import _patches, npu
+from torch_npu import _patches, npu, utils
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._formats import serialization, storage
 from torch_npu._kernels.copy import plan_copy
 from torch_npu._kernels.plan import launcher
-from torch_npu._ops import aten, bridge, families, formats, fused
+from torch_npu._ops import aten, autocast, bridge, families, formats, fused
 
 
 def install() -> None:
@@ -26,6 +28,10 @@ def _install_device() -> None:
     native.set_device_count(settings().devices)
     native.set_serializers(serialization.save, serialization.load)
     torch._register_device_module("npu", npu)
+    # Without these, `import torch.npu.amp` would load a second copy of the module.
+    for name in [name for name in sys.modules if name.startswith("torch_npu.npu.")]:
+        sys.modules[name.replace("torch_npu", "torch", 1)] = sys.modules[name]
+    torch.version.cann = utils.get_cann_version()  # type: ignore[attr-defined]
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
 
@@ -36,6 +42,7 @@ def install_chip_rules() -> None:
     rules.set_inherit_format(storage.inherit_format)
     refusal = "" if chip.has_bfloat16 else f"{chip.name} does not support bfloat16."
     rules.refuse_dtype(torch.bfloat16, refusal)
+    npu.npu_config._apply_complex_rule()
 
 
 def _install_operators() -> None:
@@ -44,4 +51,5 @@ def _install_operators() -> None:
     formats.register()
     aten.register()
     fused.register()
+    autocast.register()
     bridge.register()

@@ -7,11 +7,14 @@ import torch
 
 from torch_npu._core import native
 from torch_npu._formats import storage
+from torch_npu.utils._module import cast_weight
 
 
 def apply() -> None:
     _run_backward_on_the_calling_thread()
     _keep_formats_in_deep_copies()
+    _cast_weights_of_moving_modules()
+    _let_lazy_modules_move()
 
 
 def _run_backward_on_the_calling_thread() -> None:
@@ -52,3 +55,27 @@ def _keep_formats_in_deep_copies() -> None:
 
     torch.UntypedStorage.__deepcopy__ = deepcopy_storage  # type: ignore[method-assign, assignment]
     torch.nn.Parameter.__deepcopy__ = deepcopy_parameter  # type: ignore[method-assign]
+
+
+def _cast_weights_of_moving_modules() -> None:
+    """The vendor's `Module.to` and `Module.npu` first put some weights in private formats."""
+    module_class: Any = torch.nn.Module
+    move, move_to_npu = module_class.to, module_class.npu
+
+    @functools.wraps(move)
+    def to(self: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        cast_weight(self, torch._C._nn._parse_to(*args, **kwargs)[0])
+        return move(self, *args, **kwargs)
+
+    def npu(self: torch.nn.Module, device: Any = None) -> torch.nn.Module:
+        """Move all parameters and buffers to an npu, by default the current one."""
+        cast_weight(self, "npu" if device is None else device)
+        return move_to_npu(self, device)
+
+    module_class.to, module_class.npu, module_class.cast_weight = to, npu, cast_weight
+
+
+def _let_lazy_modules_move() -> None:
+    """An uninitialised parameter refuses every method that is not on a list, as `cuda` is."""
+    allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+    allowed.append(torch.Tensor.npu)  # type: ignore[attr-defined]

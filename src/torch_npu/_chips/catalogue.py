@@ -6,7 +6,6 @@ public logs of one chip in each family, and are unconfirmed.
 
 from dataclasses import dataclass, replace
 
-CANN_VERSION = "9.1.0"  # the release of the vendor's toolkit whose behaviour is emulated
 _MiB = 1 << 20
 
 

@@ -13,8 +13,9 @@ constexpr uint64_t kOffsetStep = 4;
 
 class Generator final : public c10::GeneratorImpl {
  public:
-  explicit Generator(c10::DeviceIndex device)
-      : GeneratorImpl({kNPU, device}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  // It has no dispatch key. With one, it would draw a call on CPU tensors to the bridge, away from
+  // the CPU's kernel that refuses it.
+  explicit Generator(c10::DeviceIndex device) : GeneratorImpl({kNPU, device}, {}) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_[0]; }

@@ -4,6 +4,8 @@
 
 #include <chrono>
 
+#include "rules.h"
+
 namespace npu {
 namespace {
 
@@ -21,7 +23,14 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceIndex deviceCount() const noexcept override {
     return devices_hidden ? 0 : visible_devices.load();
   }
-  c10::DeviceCapability getDeviceCapability(c10::Device) const override { return {}; }
+  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+    c10::DeviceCapability capability;  // starts with every dtype
+    for (size_t dtype = 0; dtype < c10::NUMBER_OF_DEVICE_CAPABILITIES; ++dtype) {
+      bool refused = !rules.dtype_refusals[dtype].empty();
+      capability.capability_data.capability_bits &= ~(uint64_t{refused} << dtype);
+    }
+    return capability;
+  }
 
   c10::Device getDevice() const override { return {kNPU, current_index}; }
   void setDevice(c10::Device device) const override {

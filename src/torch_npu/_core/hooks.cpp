@@ -1,8 +1,10 @@
 #include "hooks.h"
 
 #include <ATen/Context.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
 
 #include <map>
 
@@ -14,7 +16,7 @@ namespace npu {
 namespace {
 
 // Ordinary memory whose addresses are remembered, so that is_pinned() can answer.
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
   static PinnedAllocator& get() {
     static auto* instance = new PinnedAllocator;
@@ -37,14 +39,31 @@ class PinnedAllocator final : public c10::Allocator {
     return range != start_by_end_.end() && range->second <= data;
   }
 
+  // Copies finish before they return, so no block waits for a stream, and none is cached.
+  bool record_event(void* data, void*, c10::Stream) override { return holds(data); }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { no_stats(); }
+  void reset_accumulated_stats() override { no_stats(); }
+  void reset_peak_stats() override { no_stats(); }
+
  private:
+  // A data loader forks its workers while another thread pins batches.
+  PinnedAllocator() {
+    auto unlock = [] { mutex_.unlock(); };
+    pthread_atfork([] { mutex_.lock(); }, unlock, unlock);
+  }
+
+  [[noreturn]] static void no_stats() {
+    C10_THROW_ERROR(NotImplementedError, "The npu emulator keeps no pinned-memory statistics.");
+  }
+
   static void release(void* data) {
-    std::lock_guard lock(get().mutex_);
+    std::lock_guard lock(mutex_);
     get().start_by_end_.erase(get().start_by_end_.upper_bound(data));
     c10::free_cpu(data);
   }
 
-  std::mutex mutex_;
+  static inline std::mutex mutex_;
   std::map<const void*, const void*> start_by_end_;
 };
 
@@ -94,6 +113,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 }  // namespace
 
-void install_hooks() { at::RegisterPrivateUse1HooksInterface(new Hooks); }
+void install_hooks() {
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  at::setHostAllocator(kNPU, engine.is_cpu() ? &PinnedAllocator::get()
+                                             : at::getHostAllocator(engine.type));
+}
 
 }  // namespace npu

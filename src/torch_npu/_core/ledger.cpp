@@ -1,6 +1,7 @@
 #include "ledger.h"
 
 #include <pthread.h>
+#include <torch/csrc/utils/device_lazy_init.h>
 
 namespace npu {
 namespace {
@@ -62,9 +63,18 @@ struct Ledger {
   std::mutex mutex;
   std::array<Account, kMaxDevices> accounts;
   size_t capacity = 0;
+  std::atomic<bool> runtime_started = false;  // in this process
 };
 
 Ledger& ledger = *new Ledger;  // never destroyed: tensors outlive static destructors
+
+// PyTorch starts the runtime only where a call names the device in Python. That misses torch.ops,
+// and a forked child's work on the tensors that it inherited.
+void start_runtime() {
+  if (ledger.runtime_started) return;
+  torch::utils::device_lazy_init(kNPU);
+  ledger.runtime_started = true;
+}
 
 bool try_charge(Account& account, size_t nbytes) {
   size_t block = block_size(nbytes), segment = segment_size(block);
@@ -89,8 +99,11 @@ bool try_charge(Account& account, size_t nbytes) {
 
 void set_capacity(size_t nbytes) {
   ledger.capacity = nbytes;
-  auto unlock = [] { ledger.mutex.unlock(); };
-  [[maybe_unused]] static int once = pthread_atfork([] { ledger.mutex.lock(); }, unlock, unlock);
+  [[maybe_unused]] static int once =
+      pthread_atfork([] { ledger.mutex.lock(); }, [] { ledger.mutex.unlock(); }, [] {
+        ledger.runtime_started = false;
+        ledger.mutex.unlock();
+      });
 }
 
 size_t capacity() { return ledger.capacity; }
@@ -101,6 +114,7 @@ void set_memory_fraction(c10::DeviceIndex device, double fraction) {
 }
 
 void charge(c10::DeviceIndex device, size_t nbytes) {
+  start_runtime();
   if (!nbytes) return;
   check_capacity(device, nbytes);
   {

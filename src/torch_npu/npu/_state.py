@@ -77,8 +77,13 @@ def _lazy_init() -> None:
             raise RuntimeError(_why_no_device())
         native.set_device_count(len(_device_ids))
         _initialized = True
-        while _queued_calls:
-            _queued_calls.pop(0)()
+        try:
+            while _queued_calls:
+                _queued_calls[0]()
+                del _queued_calls[0]
+        except BaseException:
+            _initialized = False
+            raise
 
 
 def _why_no_device() -> str:

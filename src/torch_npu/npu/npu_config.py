@@ -4,6 +4,8 @@ import enum
 import os
 from collections.abc import Collection
 
+import torch
+
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu.npu._state import _lazy_init
@@ -11,6 +13,7 @@ from torch_npu.npu._state import _lazy_init
 __all__ = [
     "get_mm_bmm_format_nd",
     "is_jit_compile_false",
+    "set_aoe",
     "set_compile_mode",
     "set_mm_bmm_format_nd",
     "set_option",
@@ -58,6 +61,15 @@ def set_option(option: dict[str, object]) -> None:
     if switch := given.pop("ALLOW_INTERNAL_FORMAT", None):
         native.rules.allow_internal_format = switch != "disable"
     _options.update(given)
+    _apply_complex_rule()
+
+
+def _apply_complex_rule() -> None:
+    """The kernels that are compiled on demand know no complex numbers."""
+    refused = _jit_compile() and settings().chip.restricted
+    reason = "Current settings do not support Complex dtype. Set jit_compile=False to use it."
+    for dtype in (torch.complex32, torch.complex64, torch.complex128):
+        native.rules.refuse_dtype(dtype, reason if refused else "")
 
 
 def _switch(name: str, on: object) -> None:
@@ -83,12 +95,18 @@ def is_jit_compile_false() -> bool:
 
 
 def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
-    """With False and `jit_compile`, Linear weights become FRACTAL_NZ when they move to npu."""
+    """With False, Linear weights become FRACTAL_NZ when they move to npu."""
     _switch("MM_BMM_ND_ENABLE", is_nd)
 
 
 def get_mm_bmm_format_nd() -> bool:
     return _is_on("MM_BMM_ND_ENABLE", True)
+
+
+def set_aoe(dump_path: str) -> None:
+    """Name the folder for the auto-tuner's graphs. It is created, and stays empty."""
+    os.makedirs(dump_path, exist_ok=True)
+    set_option({"autotune": "enable", "autotunegraphdumppath": dump_path})
 
 
 def use_compatible_impl(is_enable: bool) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from torch_npu.npu._devices import Device, existing_index
 from torch_npu.npu._devices import device as _device_context
+from torch_npu.npu._state import device_count
 
 __all__ = ["Event", "ExternalStream", "Stream", "SyncLaunchStream"]
 
@@ -18,7 +19,10 @@ class Stream(torch.Stream):
     """A queue of work on one device."""
 
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> "Stream":
+        identity.pop("is_sync_launch", None)
         if identity:  # stream_id, device_index and device_type name an existing stream
+            if not _can_exist(**identity):
+                raise RuntimeError(f"There is no npu stream with {identity}.")
             return super().__new__(cls, **identity)
         with _device_context(device):
             return super().__new__(cls, "npu", priority=priority)
@@ -94,6 +98,11 @@ class Event(torch.Event):
     def __repr__(self) -> str:
         state = f"{self.npu_event:#x}" if self.npu_event else "uninitialized"
         return f"<torch_npu.npu.Event {state}>"
+
+
+def _can_exist(stream_id: int, device_index: int, device_type: int) -> bool:
+    is_npu = device_type == torch.autograd.DeviceType.PrivateUse1.value
+    return is_npu and stream_id >= 0 and 0 <= device_index < device_count()
 
 
 def _checked(stream: object) -> torch.Stream:

@@ -1,7 +1,6 @@
 """Decorators that skip a test. They look at the device when the test runs, not on import."""
 
 import functools
-import re
 import unittest
 from collections.abc import Callable, Container
 from typing import Any
@@ -9,10 +8,7 @@ from typing import Any
 import torch
 
 import torch_npu
-
-_VERSION = re.compile(r"(\d+)\.(\d+)\.(T|RC|)(\d+)(?:[.-](alpha|beta)\.?(\d+))?", re.IGNORECASE)
-_STAGES = ("t", "rc", "")
-_PREVIEWS = ("alpha", "beta", "")
+from torch_npu._chips.cann import version_key
 
 
 class SupportedDevices:
@@ -42,7 +38,7 @@ class SkipIfNotGteCANNVersion:
 
     def _check(self) -> None:
         version = torch_npu.npu.utils.get_cann_version(module=self.module)
-        if _version_key(version) < _version_key(self.base_version):
+        if version_key(version) < version_key(self.base_version):
             raise unittest.SkipTest(f"needs {self.module} {self.base_version}, not {version}")
 
 
@@ -80,13 +76,3 @@ def _chip_family(name: str) -> str:
     if name.startswith("Ascend950"):
         return "Ascend950"
     return name[: 12 if name.startswith("Ascend910_") else 10]
-
-
-def _version_key(version: str) -> tuple[int, ...]:
-    """Order CANN versions: 8.3.T9 < 8.3.RC1.alpha002 < 8.3.RC1 < 8.3.0."""
-    match = _VERSION.match(version)
-    if match is None:
-        raise ValueError(f"{version!r} is not a CANN version such as 9.0.0 or 8.3.RC1")
-    major, minor, stage, number, preview, build = (part.lower() for part in match.groups(""))
-    release = (int(major), int(minor), _STAGES.index(stage), int(number))
-    return (*release, _PREVIEWS.index(preview), int(build or 0))

@@ -1,0 +1,194 @@
+"""Memory statistics and limits. The core counts as the vendor's caching allocator would."""
+
+import os
+import warnings
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from torch_npu._chips.settings import settings
+from torch_npu._core import native
+from torch_npu.npu._devices import Device, existing_index
+from torch_npu.npu._memory_summary import format_summary
+from torch_npu.npu._state import _lazy_call, _lazy_init, device_count, is_initialized
+
+__all__ = [
+    "caching_allocator_alloc",
+    "caching_allocator_delete",
+    "empty_cache",
+    "get_allocator_backend",
+    "get_per_process_memory_fraction",
+    "host_empty_cache",
+    "ipc_collect",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
+]
+
+_fractions: dict[int, float] = {}
+_raw_blocks: dict[int, torch.Tensor] = {}
+
+
+def memory_stats(device: Device = None) -> OrderedDict[str, Any]:
+    """The keys of `torch.cuda.memory_stats`. It is empty until the runtime is initialised."""
+    if not is_initialized():
+        return OrderedDict()
+    return torch.accelerator.memory_stats(existing_index(device))
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in memory_stats(device).items():
+        *path, leaf = key.split(".")
+        level = nested
+        for part in path:
+            level = level.setdefault(part, {})
+        level[leaf] = value
+    return nested
+
+
+def memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.current", 0)
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.peak", 0)
+
+
+def memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.current", 0)
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.peak", 0)
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(existing_index(device))
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_accumulated_memory_stats(existing_index(device))
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    index = existing_index(device)
+    _lazy_init()
+    return format_summary(index, memory_stats(index), abbreviated)
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """The free and the total bytes of a device. Only this process's memory counts as used."""
+    index = existing_index(device)
+    _lazy_init()
+    return settings().memory - memory_reserved(index), settings().memory
+
+
+def empty_cache() -> None:
+    """Give unused segments back to the devices, and cached blocks back to the host."""
+    if is_initialized():
+        torch.accelerator.empty_cache()
+
+
+def host_empty_cache() -> None:
+    """Release cached pinned memory. Only the CUDA engine caches any."""
+    if is_initialized() and settings().engine == "cuda":
+        torch._C._host_emptyCache()
+
+
+def ipc_collect() -> None:
+    """No process holds another's device memory here, so there is none to collect."""
+    _lazy_init()
+
+
+def get_allocator_backend() -> str:
+    return "native"
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Let this process reserve only a fraction of a device's capacity."""
+    if not isinstance(fraction, float):
+        raise TypeError(f"Invalid type for fraction: {type(fraction).__name__}, must be `float`.")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. It must be from 0 to 1.")
+    _lazy_init()
+    index = existing_index(device)
+    native.set_memory_fraction(index, fraction)
+    _fractions[index] = fraction
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    _lazy_init()
+    return _fractions.get(existing_index(device), 1.0)
+
+
+def _apply_allocator_settings() -> None:
+    """Of PYTORCH_NPU_ALLOC_CONF, only the fraction matters: the rest fights fragmentation."""
+    given = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+    for setting in "".join(given.split()).split(","):
+        name, _, value = setting.partition(":")
+        if name == "per_process_memory_fraction":
+            try:
+                for index in range(device_count()):
+                    set_per_process_memory_fraction(float(value), index)
+            except ValueError:
+                raise ValueError(
+                    f"PYTORCH_NPU_ALLOC_CONF is {given!r}, but {name} must be from 0 to 1."
+                ) from None
+
+
+_lazy_call(_apply_allocator_settings)
+
+
+def caching_allocator_alloc(
+    size: int, device: Device = None, stream: torch.Stream | int | None = None
+) -> int:
+    """Allocate `size` bytes and return their address, for `caching_allocator_delete`."""
+    if not isinstance(stream, torch.Stream | int | None):
+        raise TypeError(f"Invalid type for stream: {type(stream).__name__}.")
+    block = torch.empty(size, dtype=torch.uint8, device=f"npu:{existing_index(device)}")
+    if size:
+        _raw_blocks[block.data_ptr()] = block
+    return block.data_ptr()
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    if mem_ptr and _raw_blocks.pop(mem_ptr, None) is None:
+        raise RuntimeError(f"invalid device pointer: {mem_ptr:#x} is not an allocated block.")
+
+
+def _warn_renamed(old: str, new: str) -> None:
+    warnings.warn(f"torch.npu.{old} now calls torch.npu.{new}.", DeprecationWarning, stacklevel=3)
+
+
+def memory_cached(device: Device = None) -> int:
+    _warn_renamed("memory_cached", "memory_reserved")
+    return memory_reserved(device)
+
+
+def max_memory_cached(device: Device = None) -> int:
+    _warn_renamed("max_memory_cached", "max_memory_reserved")
+    return max_memory_reserved(device)
+
+
+def reset_max_memory_allocated(device: Device = None) -> None:
+    _warn_renamed("reset_max_memory_allocated", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def reset_max_memory_cached(device: Device = None) -> None:
+    _warn_renamed("reset_max_memory_cached", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
