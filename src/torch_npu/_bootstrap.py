@@ -38,6 +38,7 @@ def _install_device() -> None:
 def install_chip_rules() -> None:
     chip, rules = settings().chip, native.rules
     rules.casts_double_to_float = rules.refuses_channels_last = chip.restricted
+    rules.refuses_absent_kernels = chip.restricted
     rules.allow_internal_format = chip.allow_internal_format
     rules.set_inherit_format(storage.inherit_format)
     refusal = "" if chip.has_bfloat16 else f"{chip.name} does not support bfloat16."

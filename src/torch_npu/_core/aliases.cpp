@@ -1,9 +1,9 @@
 #include "aliases.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/SparseTensorImpl.h>
-#include <c10/core/DeviceGuard.h>
+#include <ATen/quantized/QTensorImpl.h>
 
+#include "compound.h"
 #include "rules.h"
 
 namespace npu {
@@ -16,11 +16,6 @@ using c10::DispatchKeySet;
 constexpr DispatchKeySet kValueKeys{DispatchKey::Conjugate, DispatchKey::Negative,
                                     DispatchKey::ZeroTensor};
 
-DispatchKeySet keys_for(c10::DeviceType type, DispatchKey functionality) {
-  auto keys = DispatchKeySet(functionality) | DispatchKeySet(c10::BackendComponent::PrivateUse1Bit);
-  return type == kNPU ? keys : engine.keys(keys);
-}
-
 void copy_geometry(const at::Tensor& to, const at::Tensor& from) {
   to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
                                                   from.storage_offset());
@@ -32,42 +27,20 @@ bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
 }
 
 at::Tensor twin(const at::Tensor& model, c10::Storage storage) {
-  auto keys = keys_for(storage.device_type(), DispatchKey::Dense) | (model.key_set() & kValueKeys);
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
+  auto type = storage.device_type();
+  at::Tensor tensor;
+  if (model.is_quantized()) {
+    tensor = at::detail::make_tensor<at::QTensorImpl>(
+        std::move(storage), keys_for(type, DispatchKey::Quantized), model.dtype(), model.quantizer());
+  } else {
+    auto keys = keys_for(type, DispatchKey::Dense) | (model.key_set() & kValueKeys);
+    tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
+  }
   copy_geometry(tensor, model);
   if (model.unsafeGetTensorImpl()->is_wrapped_number()) {
     tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
   return tensor;
-}
-
-at::SparseTensorImpl& sparse(const at::Tensor& tensor) {
-  return *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
-}
-
-template <class Convert>
-void copy_sparse(const at::Tensor& to, const at::Tensor& from, Convert convert) {
-  auto &target = sparse(to), &source = sparse(from);
-  target.raw_resize_(source.sparse_dim(), source.dense_dim(), source.sizes());
-  target.set_indices_and_values_unsafe(convert(source.indices()), convert(source.values()));
-  target.set_coalesced(source.coalesced());
-}
-
-template <class Convert>
-at::Tensor sparse_twin(const at::Tensor& model, c10::Device device, Convert convert) {
-  c10::DeviceGuard guard(device);
-  auto tensor = at::detail::make_tensor<at::SparseTensorImpl>(
-      keys_for(device.type(), DispatchKey::Sparse), model.dtype());
-  copy_sparse(tensor, model, convert);
-  return tensor;
-}
-
-void check_layout(const at::Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided, "npu has no ", tensor.layout(),
-                              " tensors: use the strided or the sparse COO layout.");
-  TORCH_CHECK_NOT_IMPLEMENTED(!tensor.is_nested() && !tensor.is_quantized(),
-                              "This operator takes or makes a nested or quantised tensor, "
-                              "which it cannot do on npu.");
 }
 
 }  // namespace
@@ -80,6 +53,7 @@ at::DataPtr share(const c10::Storage& owner, c10::Device device) {
 
 void check_fits_storage(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return;
+  if (tensor.is_quantized()) return;  // its elements may be smaller than a byte
   size_t needed = tensor.is_contiguous()
                       ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
                       : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
@@ -90,36 +64,33 @@ void check_fits_storage(const at::Tensor& tensor) {
 
 at::Tensor Aliases::open(const at::Tensor& real, Access access) {
   if (!real.defined()) return real;
-  for (auto& known : tensors_) {
-    if (!known.real.is_same(real)) continue;
-    known.access = std::max(known.access, access);
-    return known.alias;
+  if (auto* known = tensors_.find(real.unsafeGetTensorImpl())) {
+    known->access = std::max(known->access, access);
+    return known->alias;
   }
   at::Tensor alias = real;
-  if (on_npu(real)) {
-    alias = !real.is_sparse() ? open_dense(real, access)
-                              : sparse_twin(real, engine.device(device_), [&](const auto& part) {
-                                  return open(part, access);
-                                });
+  if (on_npu(real) && is_compound(real)) {
+    alias = compound_twin(real, engine.device(real.device().index()),
+                          [&](const auto& part) { return open(part, access); });
+  } else if (on_npu(real)) {
+    alias = open_dense(real, access);
+    copy_quantizer(alias, real, [&](const auto& part) { return open(part, kRead); });
   }
-  tensors_.push_back({real, alias, access});
+  tensors_.add({real, alias, access});
   return alias;
 }
 
 const Aliases::StoragePair& Aliases::open_storage(const c10::Storage& real) {
-  for (const auto& known : storages_) {
-    if (known.real.is_alias_of(real)) return known;
-  }
+  if (auto* known = storages_.find(real.unsafeGetStorageImpl())) return *known;
   auto layout = layout_of(real);
   auto device = real.device().index();
   auto data = layout ? engine.allocate(real.nbytes(), device) : share(real, engine.device(device));
   const void* address = data.get();
   c10::Storage alias({}, real.nbytes(), std::move(data), engine.allocator(), real.resizable());
-  return storages_.emplace_back(StoragePair{real, std::move(alias), std::move(layout), address});
+  return storages_.add({real, std::move(alias), std::move(layout), address});
 }
 
 at::Tensor Aliases::open_dense(const at::Tensor& real, Access access) {
-  check_layout(real);
   check_fits_storage(real);
   if (access == kWrite) real.storage().mutable_data();  // ends any copy-on-write sharing
   const auto& pair = open_storage(real.storage());
@@ -133,10 +104,12 @@ at::Tensor Aliases::open_dense(const at::Tensor& real, Access access) {
 void Aliases::close() {
   for (const auto& [real, alias, access] : tensors_) {
     if (access != kWrite || !on_npu(real)) continue;
-    if (real.is_sparse()) {
-      copy_sparse(real, alias, [&](const auto& part) { return adopt(part); });
+    auto adopt_part = [&](const auto& part) { return adopt(part); };
+    if (is_compound(real)) {
+      copy_parts(real, alias, adopt_part);
     } else {
       close_dense(real, alias);
+      copy_quantizer(real, alias, adopt_part);
     }
   }
 }
@@ -174,12 +147,17 @@ at::Tensor Aliases::adopt(at::Tensor result) {
     if (known.alias.is_same(result)) return known.real;
   }
   if (result.device().type() != engine.type) return result;
-  if (!result.is_sparse()) return adopt_dense(std::move(result));
-  return sparse_twin(result, {kNPU, device_}, [&](const auto& part) { return adopt(part); });
+  auto adopt_part = [&](const auto& part) { return adopt(part); };
+  if (is_compound(result)) return compound_twin(result, {kNPU, device_}, adopt_part);
+  if (!result.is_quantized()) return adopt_dense(std::move(result));
+  auto real = twin(result, adopt_storage(result.storage(), result.sizes()));
+  copy_quantizer(real, result, adopt_part);
+  return real;
 }
 
 at::Tensor Aliases::adopt_dense(at::Tensor result) {
-  check_layout(result);
+  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided, "npu has no ", result.layout(),
+                              " tensors.");
   rules.check_dtype(result.scalar_type());
   auto* impl = result.unsafeGetTensorImpl();
   const auto& storage = result.storage();
@@ -205,7 +183,7 @@ c10::Storage Aliases::adopt_storage(const c10::Storage& storage, at::IntArrayRef
   auto data = adopt_memory(share(storage, storage.device()), storage.nbytes(), device_);
   block_of(data)->label(sizes);
   c10::Storage real({}, storage.nbytes(), std::move(data), allocator(), /*resizable=*/true);
-  storages_.push_back({real, storage, nullptr, storage.data()});
+  storages_.add({real, storage, nullptr, storage.data()});
   return real;
 }
 

@@ -1,6 +1,8 @@
 // One trip to the engine: npu tensors go out as zero-copy engine tensors, and results come back.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include "allocator.h"
 
 namespace npu {
@@ -9,6 +11,36 @@ namespace npu {
 at::DataPtr share(const c10::Storage& owner, c10::Device device);
 // A storage can shrink under its tensors, as FSDP makes it do.
 void check_fits_storage(const at::Tensor& tensor);
+
+// Items in order, each found by its key. A foreach call has thousands; most calls have three.
+template <class Item>
+class Table {
+ public:
+  auto begin() { return items_.begin(); }
+  auto end() { return items_.end(); }
+
+  Item* find(const void* key) {
+    if (!positions_) {
+      auto found = std::find_if(begin(), end(), [&](auto& item) { return item.key() == key; });
+      return found == end() ? nullptr : found;
+    }
+    auto found = positions_->find(key);
+    return found == positions_->end() ? nullptr : &items_[found->second];
+  }
+
+  Item& add(Item item) {
+    items_.push_back(std::move(item));
+    if (items_.size() > 32 && !positions_) positions_.emplace();
+    if (positions_) {
+      for (size_t i = positions_->size(); i < items_.size(); ++i) (*positions_)[items_[i].key()] = i;
+    }
+    return items_.back();
+  }
+
+ private:
+  c10::SmallVector<Item, 4> items_;
+  std::optional<ska::flat_hash_map<const void*, size_t>> positions_;
+};
 
 class Aliases {
  public:
@@ -29,10 +61,12 @@ class Aliases {
     c10::Storage real, alias;
     std::shared_ptr<const Layout> layout;  // if set, the alias is scratch space in logical order
     const void* data;                      // where the alias pointed at first
+    const void* key() const { return real.unsafeGetStorageImpl(); }
   };
   struct TensorPair {
     at::Tensor real, alias;
     Access access;
+    const void* key() const { return real.unsafeGetTensorImpl(); }
   };
 
   const StoragePair& open_storage(const c10::Storage& real);
@@ -42,8 +76,8 @@ class Aliases {
   c10::Storage adopt_storage(const c10::Storage& storage, at::IntArrayRef sizes);
 
   c10::DeviceIndex device_;
-  c10::SmallVector<StoragePair, 4> storages_;
-  c10::SmallVector<TensorPair, 4> tensors_;
+  Table<StoragePair> storages_;
+  Table<TensorPair> tensors_;
 };
 
 }  // namespace npu

@@ -2,9 +2,11 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/native/CPUFallback.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
 #include "aliases.h"
+#include "compound.h"
 #include "generator.h"
 #include "guard.h"
 #include "precision.h"
@@ -21,6 +23,12 @@ class Crossing {
         base_(stack.size() - count_), device_(find_device()), aliases_(device_) {}
 
   void run(c10::DispatchKeySet keys) {
+    if (mixes_devices_) {
+      return op_.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack_);
+    }
+    TORCH_CHECK(!(route_.absent_on_chip && rules.refuses_absent_kernels), "CAUTION: The operator '",
+                op_.operator_name(), "' is not currently supported on the NPU backend, for sparse "
+                "tensors. Convert them with to_dense(), or move them to the CPU.");
     EngineScope scope(device_);
     if (!run_our_kernel()) {
       open();
@@ -34,7 +42,10 @@ class Crossing {
     }
     if (private_input_.defined() && rules.allow_internal_format && route_.inherits_format &&
         route_.written.none()) {
-      map_results([&](at::Tensor result) { return rules.inherit_format(result, private_input_); });
+      map_results([&](at::Tensor result) {
+        if (is_compound(result) || result.is_quantized()) return result;
+        return rules.inherit_format(result, private_input_);
+      });
     }
   }
 
@@ -65,7 +76,8 @@ class Crossing {
         }
       });
     }
-    TORCH_CHECK(!device || !stray,
+    mixes_devices_ = device && stray;
+    TORCH_CHECK(!mixes_devices_ || route_.splits_devices,
                 "Expected all tensors to be on the same device, but found at least two devices, ",
                 *device, " and ", *stray, "! (when checking argument '",
                 op_.schema().arguments()[stray_position].name(), "' of ", op_.operator_name(), ")");
@@ -77,18 +89,25 @@ class Crossing {
   }
 
   bool may_stay_on_host(const at::Tensor& tensor, size_t position) const {
-    return route_.host_arguments[position] || (tensor.dim() == 0 && !route_.written[position]);
+    if (route_.host_arguments[position]) return true;
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return true;
+    return route_.host_scalars[position] && tensor.dim() == 0 && !route_.written[position];
   }
 
   void open() {
     for (size_t i = 0; i < count_; ++i) {
       auto access = route_.written[i] ? Aliases::kWrite : Aliases::kRead;
-      map_tensors(argument(i), [&](at::Tensor real) { return aliases_.open(real, access); });
+      map_tensors(argument(i), [&](at::Tensor real) {
+        auto alias = aliases_.open(real, access);
+        if (route_.reads_requires_grad && real.requires_grad()) alias.set_requires_grad(true);
+        return alias;
+      });
     }
   }
 
   void close() {
     aliases_.close();
+    if (leaves_npu_) return;
     map_results([&](at::Tensor result) { return aliases_.adopt(std::move(result)); });
   }
 
@@ -122,7 +141,8 @@ class Crossing {
   void run_engine_kernel(c10::DispatchKeySet npu_keys) {
     if (route_.device_argument >= 0) {
       auto& device = argument(route_.device_argument);
-      if (device.isDevice() && device.toDevice().is_privateuseone()) device = engine.device(device_);
+      leaves_npu_ = device.isDevice() && !device.toDevice().is_privateuseone();
+      if (device.isDevice() && !leaves_npu_) device = engine.device(device_);
     }
     std::optional<BorrowedGenerator> borrowed;
     if (route_.generator_argument >= 0) {
@@ -131,32 +151,49 @@ class Crossing {
     } else if (route_.draws_from_default_generator && !engine.is_cpu()) {
       borrowed.emplace(device_);
     }
-    if (route_.python_kernel) {
-      return op_.redispatchBoxed(c10::DispatchKeySet(kPythonKernelKey), &stack_);
-    }
-
     at::AutoDispatchBelowADInplaceOrView below_autograd;
-    auto keys = engine.keys(npu_keys);
-    auto half = shared_half_type(arguments());
-    if (half == at::ScalarType::Undefined) return op_.redispatchBoxed(keys, &stack_);
-    if (!prefers_float32(route_, half, arguments())) {
-      c10::SmallVector<c10::IValue, 8> saved(arguments().begin(), arguments().end());
-      try {
-        return op_.redispatchBoxed(keys, &stack_);
-      } catch (const c10::Error& error) {
-        if (!lacks_half_kernel(error)) throw;
-      }
-      stack_.resize(base_);
-      stack_.insert(stack_.end(), saved.begin(), saved.end());
+    const c10::DispatchKeySet python(kPythonKernelKey), keys = engine.keys(npu_keys);
+    if (route_.python_kernel) return op_.redispatchBoxed(python, &stack_);
+    if (!route_.python_retry) return run_at_best_precision(keys);
+    attempt([&] { run_at_best_precision(keys); }, is_refusal,
+            [&] { op_.redispatchBoxed(python, &stack_); });
+  }
+
+  void run_at_best_precision(c10::DispatchKeySet keys) {
+    if (route_.cpu_only) return at::native::cpu_fallback(op_, &stack_);
+    auto half = shared_half_type(route_, arguments());
+    auto as_given = [&] { op_.redispatchBoxed(keys, &stack_); };
+    auto in_float32 = [&] { call_in_float32(op_, keys, stack_, route_, half); };
+    if (half == at::ScalarType::Undefined) return as_given();
+    if (prefers_float32(route_, half, arguments())) return in_float32();
+    attempt(as_given, lacks_half_kernel, in_float32);
+  }
+
+  static bool is_refusal(const c10::Error& error) {
+    return !dynamic_cast<const c10::OutOfMemoryError*>(&error);
+  }
+
+  // Runs `second` on the same arguments if `first` fails for a reason that `may_retry` accepts.
+  template <class First, class MayRetry, class Second>
+  void attempt(First first, MayRetry may_retry, Second second) {
+    c10::SmallVector<c10::IValue, 8> saved(arguments().begin(), arguments().end());
+    try {
+      return first();
+    } catch (const c10::Error& error) {
+      if (!may_retry(error)) throw;
     }
-    call_in_float32(op_, keys, stack_, route_, half);
+    stack_.resize(base_);
+    stack_.insert(stack_.end(), saved.begin(), saved.end());
+    second();
   }
 
   const c10::OperatorHandle& op_;
   const Route& route_;
   Stack& stack_;
   const size_t count_, base_;
-  at::Tensor private_input_;  // the first, if any; find_device sets it
+  at::Tensor private_input_;    // the first, if any; find_device sets it
+  bool mixes_devices_ = false;  // likewise
+  bool leaves_npu_ = false;     // the call asks for a result on another device
   const c10::DeviceIndex device_;
   Aliases aliases_;
 };
@@ -169,9 +206,17 @@ struct BridgeKernel final : c10::OperatorKernel {
   Route route;
 };
 
-// For operators that other libraries define.
+// For operators that other libraries define, and for those that the engine lacks.
 void bridge_fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Route route(op);
+  route.host_scalars.set();
+  if (!op.hasComputedKernelForDispatchKey(engine.keys(keys).highestPriorityTypeId())) {
+    auto key = keys.highestPriorityTypeId();
+    route.cpu_only = key == c10::DispatchKey::PrivateUse1 &&
+                     op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+    TORCH_CHECK_NOT_IMPLEMENTED(route.cpu_only, "Could not run '", op.operator_name(),
+                                "' on npu: it has no kernel for the dispatch key ", key, ".");
+  }
   Crossing(op, route, *stack).run(keys);
 }
 
@@ -188,13 +233,15 @@ Route::Route(const c10::OperatorHandle& op) {
     if (type->kind() == c10::TypeKind::ScalarTypeType) dtype_argument = i;
     if (type->kind() == c10::TypeKind::GeneratorType) generator_argument = i;
   }
+  if (op.hasTag(at::Tag::pointwise)) host_scalars.set();
   draws_from_default_generator = op.hasTag(at::Tag::nondeterministic_seeded);
 }
 
 void install_bridge_fallback() {
-  auto* library = new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1,
-                                     __FILE__, __LINE__);
-  library->fallback(torch::CppFunction::makeFromBoxedFunction<&bridge_fallback>());
+  for (auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::QuantizedPrivateUse1}) {
+    auto* library = new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
+    library->fallback(torch::CppFunction::makeFromBoxedFunction<&bridge_fallback>());
+  }
 }
 
 void register_bridge(const c10::OperatorHandle& op, c10::DispatchKey key, Route route) {

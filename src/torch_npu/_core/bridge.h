@@ -11,7 +11,7 @@ namespace npu {
 // Python kernels that want engine tensors are registered under this otherwise unused key.
 constexpr auto kPythonKernelKey = c10::DispatchKey::PrivateUse2;
 
-// How one operator crosses the bridge. `bridge` in _ops/bridge.py explains the chosen fields.
+// How one operator crosses the bridge. _ops/bridge.py explains the chosen fields.
 struct Route {
   using Positions = std::bitset<128>;
 
@@ -21,12 +21,15 @@ struct Route {
   Positions written;
   int device_argument = -1, dtype_argument = -1, generator_argument = -1;
   bool draws_from_default_generator = false;
+  bool cpu_only = false;  // the engine is a GPU and has no kernel, so tensors visit the host
 
   // Chosen by Python.
-  Positions host_arguments, float32_results;
+  Positions host_arguments, host_scalars, float32_arguments, float32_results;
   bool widens_float16 = false, widens_bfloat16 = false;
-  int rows_argument = -1;
-  bool inherits_format = true, python_kernel = false;
+  bool widens_for_scalars = false;
+  int rows_argument = -1, flag_argument = -1;
+  bool inherits_format = true, python_kernel = false, python_retry = false;
+  bool splits_devices = false, absent_on_chip = false, reads_requires_grad = false;
   std::shared_ptr<Launcher> launcher;
 };
 

@@ -16,9 +16,9 @@
 #include <ATen/ops/view_native.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/strides.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "aliases.h"
-#include "dispatch.h"
 #include "guard.h"
 #include "rules.h"
 
@@ -32,10 +32,31 @@ using std::optional;
 
 // Set inside operators that call empty_like, but whose results have the default format on the chip.
 thread_local bool drops_format = false;
+thread_local bool in_reused_kernel = false;
 
-Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, IntArrayRef sizes, IntArrayRef strides) {
+template <class Work>
+auto while_set(bool& flag, Work work) {
+  auto restore = c10::make_scope_exit([&flag, outer = std::exchange(flag, true)] { flag = outer; });
+  return work();
+}
+
+// Where PyTorch's own composites and gradient formulas ask for something, the chip runs other code.
+bool user_is_asking() {
+  return !in_reused_kernel && torch::autograd::get_current_graph_task_id() < 0;
+}
+
+struct ReusedKernel final : c10::OperatorKernel {
+  explicit ReusedKernel(c10::DispatchKey source) : source(source) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    while_set(in_reused_kernel, [&] { op.callBoxedForDispatchKey(source, *stack); });
+  }
+  c10::DispatchKey source;
+};
+
+Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, IntArrayRef sizes, IntArrayRef strides,
+                 c10::DispatchKeySet flags = {}) {
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+      std::move(storage), flags.add(c10::DispatchKey::PrivateUse1),
       c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
@@ -43,7 +64,8 @@ Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, IntArrayRef sizes, 
 
 bool is_refused(optional<MemoryFormat> format) {
   return rules.refuses_channels_last &&
-         (format == MemoryFormat::ChannelsLast || format == MemoryFormat::ChannelsLast3d);
+         (format == MemoryFormat::ChannelsLast || format == MemoryFormat::ChannelsLast3d) &&
+         user_is_asking();
 }
 
 // PyTorch's own composites pass on a tensor's suggested memory format. The chip runs other code
@@ -78,10 +100,8 @@ Tensor zero_tensor(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<a
   auto type = c10::dtype_or_default(dtype);
   at::DataPtr nothing(nullptr, {kNPU, resolve_device(device ? device->index() : -1)});
   auto nbytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(type));
-  auto tensor = tensor_on(c10::Storage({}, nbytes, std::move(nothing)), type, sizes,
-                          c10::contiguous_strides(sizes));
-  tensor.unsafeGetTensorImpl()->_set_zero(true);
-  return tensor;
+  return tensor_on(c10::Storage({}, nbytes, std::move(nothing)), type, sizes,
+                   c10::contiguous_strides(sizes), c10::DispatchKeySet(c10::DispatchKey::ZeroTensor));
 }
 
 Tensor empty_like(const Tensor& self, optional<at::ScalarType> dtype, optional<at::Layout> layout,
@@ -101,16 +121,10 @@ Tensor empty_like(const Tensor& self, optional<at::ScalarType> dtype, optional<a
   return at::native::empty_like(self, dtype, layout, device, pinned, format);
 }
 
-template <class Make>
-auto without_format(Make make) {
-  auto restore = c10::make_scope_exit([outer = std::exchange(drops_format, true)] {
-    drops_format = outer;
-  });
-  return make();
-}
-
 void fill_like(const c10::OperatorHandle& op, Stack* stack) {
-  without_format([&] { op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack); });
+  while_set(drops_format, [&] {
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+  });
 }
 
 Tensor clone(const Tensor& self, optional<MemoryFormat> format) {
@@ -120,7 +134,7 @@ Tensor clone(const Tensor& self, optional<MemoryFormat> format) {
       format != MemoryFormat::ChannelsLast && format != MemoryFormat::ChannelsLast3d) {
     return empty_with_layout(blocked, self.scalar_type(), self.device().index()).copy_(self);
   }
-  return without_format([&] { return at::native::clone(self, format); });
+  return while_set(drops_format, [&] { return at::native::clone(self, format); });
 }
 
 Tensor lazy_clone(const Tensor& self) { return self.clone(); }
@@ -129,7 +143,7 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::
                optional<at::Device> device, optional<bool> pinned, bool non_blocking,
                optional<MemoryFormat> format) {
   if (rules.casts_double_to_float && dtype == at::kDouble && self.scalar_type() != at::kDouble &&
-      !layout && !device) {
+      !layout && !device && user_is_asking()) {
     TORCH_WARN_ONCE("Device do not support double dtype now, dtype cast replace with float.");
     dtype = at::kFloat;
   }
@@ -141,7 +155,7 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::
 bool copy_across_formats(const Tensor& to, const Tensor& from) {
   if (!on_npu(to) || to.device() != from.device() || to.dtype() != from.dtype() ||
       to.sizes() != from.sizes() || to.is_conj() != from.is_conj() ||
-      to.is_neg() != from.is_neg() || from._is_zerotensor()) {
+      to.is_neg() != from.is_neg() || from._is_zerotensor() || to.is_quantized()) {
     return false;
   }
   auto target = layout_of(to.storage()), source = layout_of(from.storage());
@@ -249,6 +263,10 @@ Tensor empty_with_layout(std::shared_ptr<const Layout> layout, at::ScalarType dt
                    c10::contiguous_strides(layout->sizes));
 }
 
+void reuse_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, c10::DispatchKey source) {
+  register_boxed(op, key, std::make_unique<ReusedKernel>(source));
+}
+
 void install_factories() {
   auto library = [](c10::DispatchKey key) -> torch::Library& {
     return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
@@ -266,6 +284,7 @@ void install_factories() {
   m.impl("_lazy_clone", TORCH_FN(lazy_clone));
   m.impl("_to_copy", TORCH_FN(to_copy));
   m.impl("copy_", TORCH_FN(copy_));
+  library(c10::DispatchKey::QuantizedPrivateUse1).impl("copy_", TORCH_FN(copy_));
 
   m.impl("resize_", TORCH_FN(resize_));
   m.impl("set_", TORCH_FN(set_empty));

@@ -7,6 +7,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "aliases.h"
+#include "attention.h"
 #include "autocast.h"
 #include "bridge.h"
 #include "factories.h"
@@ -69,20 +70,36 @@ std::shared_ptr<Launcher> make_launcher(py::function function) {
       });
 }
 
-void bridge(const std::string& name, const std::string& key, const Integers& host_arguments,
-            const Integers& float32_results, bool widens_float16, bool widens_bfloat16,
-            int rows_argument, bool inherits_format, bool python_kernel,
-            std::shared_ptr<Launcher> launcher) {
+void choose(Route& route, const std::string& name, py::handle value) {
+  auto positions = [&] {
+    Route::Positions chosen;
+    for (auto position : value.cast<Integers>()) chosen.set(position);
+    return chosen;
+  };
+  if (name == "host_arguments") route.host_arguments = positions();
+  else if (name == "host_scalars") route.host_scalars = positions();
+  else if (name == "also_written") route.written |= positions();
+  else if (name == "float32_arguments") route.float32_arguments = positions();
+  else if (name == "float32_results") route.float32_results = positions();
+  else if (name == "widens_float16") route.widens_float16 = value.cast<bool>();
+  else if (name == "widens_bfloat16") route.widens_bfloat16 = value.cast<bool>();
+  else if (name == "rows_argument") route.rows_argument = value.cast<int>();
+  else if (name == "flag_argument") route.flag_argument = value.cast<int>();
+  else if (name == "widens_for_scalars") route.widens_for_scalars = value.cast<bool>();
+  else if (name == "reads_requires_grad") route.reads_requires_grad = value.cast<bool>();
+  else if (name == "inherits_format") route.inherits_format = value.cast<bool>();
+  else if (name == "python_kernel") route.python_kernel = value.cast<bool>();
+  else if (name == "python_retry") route.python_retry = value.cast<bool>();
+  else if (name == "splits_devices") route.splits_devices = value.cast<bool>();
+  else if (name == "absent_on_chip") route.absent_on_chip = value.cast<bool>();
+  else if (name == "launcher") route.launcher = value.cast<std::shared_ptr<Launcher>>();
+  else throw py::type_error("A route has no choice named " + name);
+}
+
+void bridge(const std::string& name, const std::string& key, const py::kwargs& choices) {
   auto op = find_operator(name);
   Route route(op);
-  for (auto position : host_arguments) route.host_arguments.set(position);
-  for (auto position : float32_results) route.float32_results.set(position);
-  route.widens_float16 = widens_float16;
-  route.widens_bfloat16 = widens_bfloat16;
-  route.rows_argument = rows_argument;
-  route.inherits_format = inherits_format;
-  route.python_kernel = python_kernel;
-  route.launcher = std::move(launcher);
+  for (auto [choice, value] : choices) choose(route, choice.cast<std::string>(), value);
   register_bridge(op, c10::parseDispatchKey(key), std::move(route));
 }
 
@@ -152,6 +169,7 @@ void bind_rules(py::module_& m) {
   py::class_<Rules>(m, "Rules")
       .def_readwrite("casts_double_to_float", &Rules::casts_double_to_float)
       .def_readwrite("refuses_channels_last", &Rules::refuses_channels_last)
+      .def_readwrite("refuses_absent_kernels", &Rules::refuses_absent_kernels)
       .def_readwrite("allow_internal_format", &Rules::allow_internal_format)
       .def("refuse_dtype", [](Rules& self, at::ScalarType dtype, std::string reason) {
         self.dtype_refusals[size_t(dtype)] = std::move(reason);
@@ -170,10 +188,10 @@ void bind_operators(py::module_& m) {
       .def(py::init(&make_launcher))
       .def_property_readonly("runs", &Launcher::runs);
   m.def("set_copy_launcher", &set_copy_launcher);
-  m.def("bridge", &bridge, "name"_a, "key"_a, "host_arguments"_a = Integers{},
-        "float32_results"_a = Integers{}, "widens_float16"_a = false, "widens_bfloat16"_a = false,
-        "rows_argument"_a = -1, "inherits_format"_a = true, "python_kernel"_a = false,
-        "launcher"_a = nullptr);
+  m.def("bridge", &bridge);
+  m.def("reuse_kernel", [](const std::string& name, const std::string& key, const std::string& source) {
+    reuse_kernel(find_operator(name), c10::parseDispatchKey(key), c10::parseDispatchKey(source));
+  });
   py::enum_<CastPolicy>(m, "CastPolicy")
       .value("LOWER", CastPolicy::kLower)
       .value("FLOAT32", CastPolicy::kFloat32)
@@ -200,6 +218,7 @@ void bind_runtime(py::module_& m) {
     install_guard();
     install_hooks();
     install_factories();
+    install_attention();
     install_bridge_fallback();
     install_autocast_fallthrough();
   });

@@ -50,6 +50,7 @@ def set_serializers(
 class Rules:
     casts_double_to_float: bool
     refuses_channels_last: bool
+    refuses_absent_kernels: bool
     allow_internal_format: bool
     def refuse_dtype(self, dtype: torch.dtype, reason: str, /) -> None:
         """An empty reason allows the dtype again."""
@@ -72,18 +73,12 @@ class CastPolicy(enum.Enum):
     PROMOTE = 3
 
 def set_copy_launcher(launcher: Launcher, /) -> None: ...
-def bridge(
-    name: str,
-    key: str,
-    host_arguments: Sequence[int] = ...,
-    float32_results: Sequence[int] = ...,
-    widens_float16: bool = ...,
-    widens_bfloat16: bool = ...,
-    rows_argument: int = ...,
-    inherits_format: bool = ...,
-    python_kernel: bool = ...,
-    launcher: Launcher | None = ...,
-) -> None: ...
+def bridge(name: str, key: str, /, **route: Any) -> None:
+    """`_ops/bridge.py` explains the keywords."""
+
+def reuse_kernel(name: str, key: str, source: str, /) -> None:
+    """Serve `key` with PyTorch's kernel under `source`, free of the rules for users' casts."""
+
 def autocast(name: str, policy: CastPolicy, /) -> None: ...
 def engine_alias(tensor: torch.Tensor, /) -> torch.Tensor:
     """A zero-copy engine tensor that keeps the npu storage alive. Base formats only."""

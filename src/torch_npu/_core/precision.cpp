@@ -2,6 +2,8 @@
 
 #include <ATen/native/Resize.h>
 
+#include "compound.h"
+
 namespace npu {
 namespace {
 
@@ -16,13 +18,24 @@ at::ScalarType narrowed(at::ScalarType dtype, at::ScalarType half) {
   return dtype == at::kFloat ? half : dtype;
 }
 
+// Whether an argument is a factor other than one, or a Python number that `half` cannot hold.
+bool is_inexact_scalar(const c10::IValue& argument, at::ScalarType half) {
+  if (argument.isScalar()) return !argument.toScalar().equal(1);
+  if (!argument.isTensor()) return false;
+  const auto& tensor = argument.toTensor();
+  if (!tensor.unsafeGetTensorImpl()->is_wrapped_number() || tensor.is_complex()) return false;
+  auto number = float(tensor.item<double>());
+  return number != (half == at::kHalf ? float(at::Half(number)) : float(at::BFloat16(number)));
+}
+
 }  // namespace
 
-at::ScalarType shared_half_type(at::ArrayRef<c10::IValue> arguments) {
+at::ScalarType shared_half_type(const Route& route, at::ArrayRef<c10::IValue> arguments) {
   auto shared = at::ScalarType::Undefined;
   bool mixed = false;
-  for (const auto& argument : arguments) {
-    each_tensor(argument, [&](const at::Tensor& tensor) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (route.float32_arguments[i]) continue;
+    each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       auto dtype = c10::toRealValueType(tensor.scalar_type());
       if (!c10::isFloatingType(dtype) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
       mixed |= shared != at::ScalarType::Undefined && shared != dtype;
@@ -34,10 +47,18 @@ at::ScalarType shared_half_type(at::ArrayRef<c10::IValue> arguments) {
 
 bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::IValue> arguments) {
   if (!(half == at::kHalf ? route.widens_float16 : route.widens_bfloat16)) return false;
+  if (route.flag_argument >= 0) return arguments[route.flag_argument].toBool();
+  if (route.widens_for_scalars) {
+    return std::any_of(arguments.begin(), arguments.end(),
+                       [&](const auto& argument) { return is_inexact_scalar(argument, half); });
+  }
   if (route.rows_argument < 0) return true;
-  // For a single row, converting the other matrix costs more than the product.
+  // The CPU has a fast kernel for a row or two times a transposed matrix, as in a decoder's
+  // linear layers. Converting that matrix would cost more than the product.
   const auto& left = arguments[route.rows_argument].toTensor();
-  return left.dim() < 2 || left.size(-2) > 1;
+  const auto& right = arguments[route.rows_argument + 1].toTensor();
+  return !(left.dim() == 2 && right.dim() == 2 && left.size(0) <= 2 && left.stride(1) == 1 &&
+           right.stride(0) == 1);
 }
 
 bool lacks_half_kernel(const c10::Error& error) {
@@ -75,7 +96,7 @@ void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, St
 
   for (const auto& [narrow, wide, written] : pairs) {
     if (!written || narrow.is_same(wide)) continue;
-    if (!narrow.is_sparse()) at::native::resize_output(narrow, wide.sizes());
+    if (!is_compound(narrow)) at::native::resize_output(narrow, wide.sizes());
     narrow.copy_(wide);
   }
   auto* results = stack.data() + stack.size() - schema.returns().size();

@@ -5,8 +5,8 @@
 
 namespace npu {
 
-// The half type that all floating arguments share, or Undefined.
-at::ScalarType shared_half_type(at::ArrayRef<c10::IValue> arguments);
+// The half type that all floating arguments share, the route's float32 ones aside, or Undefined.
+at::ScalarType shared_half_type(const Route& route, at::ArrayRef<c10::IValue> arguments);
 bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::IValue> arguments);
 // Whether an error says that the kernel has no half-precision version.
 bool lacks_half_kernel(const c10::Error& error);

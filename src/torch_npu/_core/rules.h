@@ -10,6 +10,7 @@ struct Rules {
   std::array<std::string, size_t(at::ScalarType::NumOptions)> dtype_refusals;
   bool casts_double_to_float = false;
   bool refuses_channels_last = false;
+  bool refuses_absent_kernels = false;
   bool allow_internal_format = false;
   // Gives a new result the private format of an input, where it can hold it.
   std::function<at::Tensor(const at::Tensor& result, const at::Tensor& input)> inherit_format;

@@ -1,8 +1,20 @@
 """ATen operators that we implement, a module for each family."""
 
-from torch_npu._ops.aten import dropout
+from torch_npu._ops.aten import (
+    accelerator,
+    arguments,
+    attention,
+    composites,
+    dropout,
+    half,
+    layouts,
+    recurrent,
+    sync_batch_norm,
+)
 
 
 def register() -> None:
-    for family in (dropout,):
+    for family in (accelerator, attention, dropout, recurrent, sync_batch_norm):
         family.register()
+    for table in (arguments, composites, half, layouts):
+        table.register()

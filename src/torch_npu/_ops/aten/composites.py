@@ -1,0 +1,19 @@
+"""PyTorch's composite operators that cannot run on npu as they are."""
+
+from torch_npu._core import native
+from torch_npu._ops.bridge import route
+from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY
+
+# These would ask the device for a kernel of its own, refuse it, or use channels_last.
+_BRIDGED = ["convolution", "_convolution", "convolution_backward", "constant_pad_nd", "mode.values"]
+# These cast to float64 as `Tensor.double()` does, and must really get it.
+_NEED_FLOAT64 = """
+"""
+
+
+def register() -> None:
+    for name in _BRIDGED:
+        route(name)
+    for name in _NEED_FLOAT64.split():
+        for key in (DEVICE_KEY, AUTOGRAD_KEY):
+            native.reuse_kernel(f"aten::{name}", key, "CompositeImplicitAutograd")

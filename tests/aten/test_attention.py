@@ -1,0 +1,78 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torch_npu._chips.settings import settings
+from torch_npu.emulator.testing import assert_close, assert_matches_cpu
+
+cpu_engine = pytest.mark.skipif(settings().engine != "cpu", reason="names the CPU's kernels")
+
+
+def heads(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+@cpu_engine
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_attention_takes_the_flash_kernel(dtype):
+    q = torch.randn(2, 4, 16, 8, dtype=dtype, device="npu", requires_grad=True)
+    result = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    assert "Flash" in result.grad_fn.name()
+    assert result.dtype == dtype
+    assert result.grad_fn._saved_logsumexp.dtype == torch.float32
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 0.7}])
+def test_grouped_attention_matches_the_cpu(options):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+
+    inputs = heads((2, 4, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8))
+    assert_matches_cpu(attend, *inputs, dtypes=[torch.float32], formats=[None, 29], terms=72)
+    assert_matches_cpu(attend, *inputs, terms=72, gradients=False)
+
+
+def test_a_float32_mask_goes_with_half_precision_heads():
+    q, mask = torch.randn(1, 2, 5, 8).half(), torch.randn(5, 5)
+    expected = F.scaled_dot_product_attention(*[q.double()] * 3, mask.double())
+    assert_close(F.scaled_dot_product_attention(*[q.npu()] * 3, mask.npu()), expected)
+
+
+def test_a_learned_mask_gets_its_gradient():
+    inputs = heads(*[(1, 2, 5, 8)] * 3, (1, 2, 5, 5))
+    assert_matches_cpu(F.scaled_dot_product_attention, *inputs, dtypes=[torch.float32], terms=40)
+
+
+def test_the_math_kernel_can_be_chosen():
+    q = torch.randn(1, 2, 5, 8, device="npu")
+    with sdpa_kernel(SDPBackend.MATH):
+        assert torch._fused_sdp_choice(q, q, q) == SDPBackend.MATH.value
+
+
+def test_attention_dropout_follows_the_device_seed():
+    q = torch.randn(1, 2, 5, 8, device="npu")
+    results = []
+    for seed in (1, 1, 2):
+        torch.npu.manual_seed(seed)
+        results.append(F.scaled_dot_product_attention(q, q, q, dropout_p=0.5))
+    assert results[0].equal(results[1])
+    assert not results[0].equal(results[2])
+
+
+def test_attention_on_fake_tensors():
+    with FakeTensorMode():
+        q = torch.empty(1, 2, 5, 8, device="npu")
+        result = F.scaled_dot_product_attention(q, q, q)
+    assert (result.shape, result.device) == (q.shape, q.device)
+
+
+def test_an_encoder_with_a_padding_mask_takes_its_nested_path():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2).eval()
+    x, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [3]])
+    with torch.no_grad():
+        expected = encoder.double()(x.double(), src_key_padding_mask=padding)
+        actual = encoder.float().npu()(x.npu(), src_key_padding_mask=padding.npu())
+    assert_close(actual, expected, terms=16)
