@@ -1,0 +1,124 @@
+"""Autoload, settings and the build cache."""
+
+import importlib.metadata
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from processes import finish, run_python, start_python
+
+import torch_npu
+from torch_npu._build import cache, compiler
+from torch_npu._chips.settings import settings
+
+
+def test_import_torch_is_enough():
+    assert run_python("import torch; print(torch.ones(1, device='npu').device)") == "npu:0\n"
+
+
+def test_libraries_can_find_the_vendors_distribution_name():
+    assert importlib.metadata.version("torch_npu").endswith("+emulator")
+    assert torch_npu.__version__ == torch.__version__.split("+")[0] + "+emulator"
+
+
+def test_a_missing_compiler_does_not_break_torch(tmp_path):
+    code = """
+        import torch
+        print(torch.ones(1).item())
+        try:
+            import torch_npu
+        except ImportError as error:
+            print(error)
+    """
+    output, errors = finish(start_python(code, CXX="no-such-compiler", NPU_EMULATOR_CACHE=tmp_path))
+    assert output.startswith("1.0\n") and "apt install g++" in output
+    assert errors.count("could not start") == 1 and "no-such-compiler" in errors
+
+
+def test_a_compiler_error_is_reported(tmp_path):
+    (tmp_path / "bad.cpp").write_text("not C++")
+    with pytest.raises(cache.BuildError, match=r"bad\.cpp.*error"):
+        compiler.run_compiler("-fsyntax-only", tmp_path / "bad.cpp")
+
+
+def read_settings(monkeypatch, **variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"NPU_EMULATOR_{name}", value)
+    return settings.__wrapped__()
+
+
+def test_settings_forgive_case_and_spaces(monkeypatch):
+    read = read_settings(
+        monkeypatch, CHIP=" ascend 310p ", DEVICES=" 4", MEMORY="1.5 gib", ENGINE="CPU"
+    )
+    assert (read.chip.name, read.devices, read.memory) == ("Ascend310P3", 4, 3 << 29)
+    assert read_settings(monkeypatch, MEMORY="2MB").memory == 2_000_000
+
+
+def test_there_is_a_device_for_each_local_rank(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert read_settings(monkeypatch, DEVICES="").devices == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("CHIP", "H100"), ("DEVICES", "-1"), ("DEVICES", "65"), ("MEMORY", "0"), ("ENGINE", "tpu")],
+)
+def test_a_bad_setting_names_the_variable_and_what_it_accepts(monkeypatch, name, value):
+    with pytest.raises(ValueError, match=f"NPU_EMULATOR_{name} is '{value}', but it must be .+"):
+        read_settings(monkeypatch, **{name: value})
+
+
+def test_the_cuda_engine_needs_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(RuntimeError, match="NPU_EMULATOR_ENGINE is 'cuda', but torch"):
+        read_settings(monkeypatch, ENGINE="cuda")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NPU_EMULATOR_CACHE", str(tmp_path / "a cache"))
+    return tmp_path / "a cache"
+
+
+def test_eight_builders_share_one_build(empty_cache):
+    builds = []
+
+    def build(path):
+        builds.append(path)
+        time.sleep(0.1)
+        path.write_text("whole")
+
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(lambda _: cache.cached("entry", build).read_text(), range(8)))
+    assert texts == ["whole"] * 8 and len(builds) == 1
+
+
+def test_a_killed_build_leaves_nothing_behind(empty_cache):
+    code = """
+        import os, runpy, signal
+        def build(path):
+            path.write_text("half")
+            os.kill(os.getpid(), signal.SIGKILL)
+        runpy.run_path(os.environ["MODULE"])["cached"]("entry", build)
+    """
+    process = start_python(code, MODULE=cache.__file__)
+    process.communicate()
+    assert process.returncode == -9
+    assert cache.cached("entry", lambda path: path.write_text("whole")).read_text() == "whole"
+    assert sorted(os.listdir(empty_cache)) == ["entry", "entry.lock"]
+
+
+def test_an_unusable_cache_folder_is_named(empty_cache):
+    empty_cache.write_text("a file")
+    with pytest.raises(cache.BuildError, match="Set NPU_EMULATOR_CACHE"):
+        cache.cached("entry", Path.touch)
+
+
+def test_an_edit_changes_the_key(tmp_path):
+    source = tmp_path / "source"
+    keys = {source.write_text(text) and cache.digest(source) for text in ("a", "b", "a")}
+    assert len(keys) == 2

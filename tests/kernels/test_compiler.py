@@ -1,0 +1,70 @@
+"""Conversions, targets and the cache of compiled kernels."""
+
+import ctypes
+import functools
+import platform
+
+import pytest
+import torch
+from processes import run_python
+
+from torch_npu._kernels import cpu
+from torch_npu._kernels.geometry import Operand
+from torch_npu._kernels.plan import Plan
+from torch_npu._kernels.tracing import trace
+
+
+def convert(source, dtype):
+    """Run a copying kernel by hand, on CPU tensors."""
+    tensors = [source, torch.empty(source.shape, dtype=dtype)]
+    operands = [Operand(i, t.dtype, tuple(t.shape), t.stride()) for i, t in enumerate(tensors)]
+    plan = Plan(torch.device("cpu"), 2)
+    plan.map(lambda x: x, operands[:1], operands[1:])
+    (launch,) = plan.launches
+    words = torch.tensor(launch.words)
+    words[:2] += torch.tensor([t.data_ptr() for t in tensors])
+    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(launch.function)
+    kernel(words.data_ptr(), 0, launch.tasks)
+    return tensors[1]
+
+
+def assert_same_bits(got, want):
+    assert torch.equal(got.isnan(), want.isnan())
+    assert torch.equal(*(t.masked_fill(t.isnan(), 0).view(torch.int16) for t in (got, want)))
+
+
+# The first x86-64 processors have no float16 instructions.
+@pytest.mark.parametrize("processor", [None, *["x86-64"] * (platform.machine() == "x86_64")])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_conversions_are_exact(dtype, processor, monkeypatch):
+    monkeypatch.setattr(cpu, "load", functools.partial(cpu.load, processor=processor))
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    assert_same_bits(convert(every_value, torch.float32), every_value.float())
+
+    ties = (every_value[:-1].float() + every_value[1:].float()) / 2
+    near_ties = [(ties.view(torch.int32) + step).view(torch.float32) for step in (-1, 0, 1)]
+    anything = torch.randint(-(2**31), 2**31, (100_003,), dtype=torch.int32).view(torch.float32)
+    wide = torch.cat([*near_ties, torch.tensor([65519.9, 65520]), anything])
+    assert_same_bits(convert(wide, dtype), wide.to(dtype))
+
+
+def test_a_formula_cannot_branch():
+    with pytest.raises(TypeError, match="use where"):
+        trace(lambda x: x if x > 0 else -x, (torch.float32,), False)
+
+
+def test_a_shape_is_planned_once(monkeypatch):
+    x = torch.randn(3, 1, 41).npu()
+    first = torch.nn.functional.silu(x)
+    monkeypatch.delattr(Plan, "map")
+    assert torch.equal(torch.nn.functional.silu(x), first)
+
+
+def test_a_warm_cache_needs_no_llvm():
+    torch.nn.functional.silu(torch.ones(64).npu())
+    code = """
+        import sys, torch, torch_npu
+        torch.nn.functional.silu(torch.ones(64).npu())
+        print(torch_npu._ops.families.planned.launchers["silu"].runs, "llvmlite.binding" in sys.modules)
+    """
+    assert run_python(code).split() == ["1", "False"]
