@@ -53,7 +53,7 @@ def log(x: Value) -> Value:
     """For 0 <= x < 2**100. At 0 it gives less than the log of any float32, but not always -inf."""
     if x.trace.approximate:
         return x.apply("gpu_log2", x) * _LN2
-    scaled = x * 2.0**24  # makes subnormal numbers normal
+    scaled = fma(x, 2.0**24, 0.0)  # makes subnormal numbers normal, and -0 positive
     exponent = _exponent_bits(scaled)
     f = (scaled.view(torch.int32) - exponent).view(torch.float32) - 1.0
     return fma((exponent - (24 << 23)).to_float(), _LN2 / 2**23, _log1p_reduced(f))

@@ -1,0 +1,74 @@
+"""Times npu beside stock PyTorch in one run: python -m benchmarks [SECTION...]"""
+
+import argparse
+import csv
+import os
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+# With a warm heap the peers pay no page faults, so ratios compare kernels and not allocators.
+WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+if any(os.environ.get(name) != value for name, value in WARM_HEAP.items()):
+    os.execve(sys.executable, sys.orig_argv, os.environ | WARM_HEAP)
+
+import torch._functorch.config  # noqa: E402
+
+from benchmarks import families, formats, models, overhead  # noqa: E402
+from benchmarks.timing import ENGINE, Row  # noqa: E402
+
+SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
+    "cpu": {
+        "families": families.run,
+        "packing": formats.packing,
+        "overhead": overhead.run,
+        "training": models.training,
+        "decoding": models.decoding,
+    },
+    "cuda": {
+        "families": lambda: families.run(inductor=False, calls=20),
+        "large-families": lambda: families.run(batch=1024, inductor=False, calls=5),
+        "packing": lambda: formats.packing(scale=16),
+        "training": models.large_training,
+    },
+}
+
+
+def report(rows: Iterator[Row]) -> list[Row]:
+    """Print each row as it comes. A ratio above 1 means that npu is the faster."""
+    done = []
+    for row in rows:
+        ours, peers = row.seconds["npu"], list(row.seconds)[1:]
+        ratios = (f"{row.seconds[peer] / ours:7.2f}x {peer}" for peer in peers)
+        print(f"  {row.case:36}{ours * 1e3:10.4g} ms", *ratios, flush=True)
+        done.append(row)
+    for peer in list(done[0].seconds)[1:]:
+        all_ratios = [row.seconds[peer] / row.seconds["npu"] for row in done]
+        mean = statistics.geometric_mean(all_ratios)
+        print(f"  against {peer}: geometric mean {mean:.2f}x, worst {min(all_ratios):.2f}x")
+    return done
+
+
+def main() -> None:
+    sections = SECTIONS[ENGINE]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; all by default")
+    parser.add_argument("--csv", type=Path, help="write every time to this file")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"no section {', '.join(unknown)}: choose from {', '.join(sections)}")
+    torch._functorch.config.donated_buffer = False  # a compiled backward is run many times
+    torch.manual_seed(0)
+
+    table = [("section", "case", "contender", "seconds")]
+    for name in args.sections or sections:
+        print(name, flush=True)
+        for case, seconds in report(sections[name]()):
+            table += [(name, case, who, f"{time:.4g}") for who, time in seconds.items()]
+    if args.csv:
+        with args.csv.open("w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(table)
+
+
+main()

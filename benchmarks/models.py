@@ -1,0 +1,76 @@
+"""Whole training steps and decoding, beside stock PyTorch."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks import networks
+from benchmarks.timing import DTYPES, ENGINE, Row, Run, best_times, check, dtype_name
+
+
+def training_step(
+    model: nn.Module, inputs: Tensor, labels: Tensor, device: str, dtype: torch.dtype
+) -> Run:
+    model, labels = copy.deepcopy(model).to(device, dtype), labels.to(device)
+    inputs = inputs.to(device, dtype if inputs.is_floating_point() else None)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-4)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(inputs).flatten(0, -2).float(), labels.flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.detach().to(dtype)
+
+    return step
+
+
+def compare(case: str, steps: dict[str, Run], rounds: int = 5) -> Row:
+    check(case, *(step() for step in steps.values()))
+    return Row(case, best_times(steps, rounds))
+
+
+def training() -> Iterator[Row]:
+    """Every dtype stands beside the CPU's float32, since its half precision is far slower."""
+    tokens = torch.randint(networks.SMALL.vocabulary, (4, 256))
+    work = {
+        "llama": (networks.Llama(networks.SMALL), tokens, tokens.roll(-1)),
+        "resnet18": (networks.resnet18(), torch.randn(8, 3, 128, 128), torch.arange(8)),
+    }
+    for name, task in work.items():
+        for dtype in DTYPES:
+            steps = {
+                "npu": training_step(*task, "npu", dtype),
+                "aten": training_step(*task, ENGINE, torch.float32),
+            }
+            yield compare(f"{name} step {dtype_name(dtype)}", steps)
+
+
+def large_training() -> Iterator[Row]:
+    with torch.device(ENGINE):
+        model = networks.Llama(networks.SIZE_1B).bfloat16()
+    tokens = torch.randint(networks.SIZE_1B.vocabulary, (2, 2048))
+    steps = {
+        who: training_step(model, tokens, tokens.roll(-1), device, torch.bfloat16)
+        for who, device in [("npu", "npu"), ("aten", ENGINE)]
+    }
+    yield compare("llama 1B step bfloat16", steps)
+
+
+def decoding() -> Iterator[Row]:
+    model = networks.Llama(networks.SIZE_135M).bfloat16()
+
+    def decoder(device: str) -> Run:
+        moved, tokens = copy.deepcopy(model).to(device), torch.arange(16, device=device)
+
+        @torch.inference_mode()
+        def decode() -> Tensor:
+            cache: list[list[Tensor]] = [[] for _ in moved.layers]
+            return torch.cat([moved(token.view(1, 1), cache) for token in tokens])
+
+        return decode
+
+    yield compare("llama 135M 16 tokens bfloat16", {"npu": decoder("npu"), "aten": decoder(ENGINE)})

@@ -1,0 +1,67 @@
+"""Times contenders side by side."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+import torch_npu
+from torch_npu._chips.settings import settings
+
+ENGINE = settings().engine  # the device that stock PyTorch runs on
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+Run = Callable[[], object]
+
+
+class Row(NamedTuple):
+    case: str
+    seconds: dict[str, float]  # for "npu", then for each peer
+
+
+def best_times(contenders: Mapping[str, Run], rounds: int = 5, calls: int = 1) -> dict[str, float]:
+    """Seconds per call. Contenders take turns, and each one's best round counts."""
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            torch_npu.npu.synchronize()
+            started = time.perf_counter()
+            for _ in range(calls):
+                run()
+            torch_npu.npu.synchronize()
+            best[name] = min(best[name], (time.perf_counter() - started) / calls)
+    return best
+
+
+def check(case: str, got: object, want: object) -> None:
+    """A fast wrong answer does not count. `want` comes from float32 on the same inputs."""
+    leaves = torch.utils._pytree.tree_leaves
+    for actual, expected in zip(leaves(got), leaves(want), strict=True):
+        expected = expected.detach().float()
+        error = (actual.detach().to(expected) - expected).norm() / expected.norm()
+        if not error < (1e-4 if actual.dtype == torch.float32 else 5e-2):
+            raise SystemExit(f"{case}: the result is wrong, with a relative error of {error:.2g}")
+
+
+def passes(
+    function: Callable[..., torch.Tensor], inputs: list[torch.Tensor], device: str
+) -> dict[str, Run]:
+    """The forward and the backward pass, on copies of `inputs`."""
+    inputs = [t.detach().to(device, copy=True).requires_grad_(t.requires_grad) for t in inputs]
+    return passes_on(function, inputs)
+
+
+def passes_on(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> dict[str, Run]:
+    leaves, output = [t for t in inputs if t.requires_grad], function(*inputs)
+    seeded = torch.Generator(ENGINE).manual_seed(1)
+    # bfloat16 values are exact in every dtype but for float16's underflow.
+    grad = torch.rand(output.shape, generator=seeded, device=ENGINE).bfloat16().add_(0.5)
+    grad = torch.empty_like(output).copy_(grad)
+    return {
+        "forward": lambda: function(*inputs),
+        "backward": lambda: torch.autograd.grad(output, leaves, grad, retain_graph=True),
+    }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
