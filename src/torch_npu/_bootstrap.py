@@ -26,6 +26,8 @@ def _install_device() -> None:
     torch.utils.rename_privateuse1_backend("npu")
     native.install(settings().engine == "cuda", settings().memory)
     native.set_device_count(settings().devices)
+    if settings().engine == "cuda":  # or float32 convolutions would keep 10 bits
+        torch.backends.cudnn.allow_tf32 = False
     native.set_serializers(serialization.save, serialization.load)
     torch._register_device_module("npu", npu)
     # Without these, `import torch.npu.amp` would load a second copy of the module.

@@ -13,6 +13,7 @@ from torch_npu.utils._module import cast_weight
 def apply() -> None:
     _run_backward_on_the_calling_thread()
     _keep_formats_in_deep_copies()
+    _print_from_the_host()
     _cast_weights_of_moving_modules()
     _let_lazy_modules_move()
 
@@ -79,3 +80,15 @@ def _let_lazy_modules_move() -> None:
     """An uninitialised parameter refuses every method that is not on a list, as `cuda` is."""
     allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
     allowed.append(torch.Tensor.npu)  # type: ignore[attr-defined]
+
+
+def _print_from_the_host() -> None:
+    """Choosing a number format casts to float64, which would give the chip's warning for that."""
+    formatter = torch._tensor_str._Formatter
+    choose = formatter.__init__
+
+    @functools.wraps(choose)
+    def choose_on_host(self: Any, tensor: torch.Tensor) -> None:
+        choose(self, tensor.cpu() if tensor.device.type == "npu" else tensor)
+
+    formatter.__init__ = choose_on_host  # type: ignore[method-assign]

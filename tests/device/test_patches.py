@@ -13,7 +13,7 @@ def test_backward_runs_on_the_calling_thread():
     assert seen == [threading.get_ident()]
 
 
-def test_a_process_can_fork_after_a_backward_and_exits_silently():
+def test_a_process_can_fork_after_a_backward_and_prints_and_exits_without_warnings():
     code = """
         import os, torch, torch_npu
         torch.set_num_threads(1)
@@ -27,6 +27,7 @@ def test_a_process_can_fork_after_a_backward_and_exits_silently():
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
         backward("npu")
+        assert repr(torch.tensor([0.5], device="npu")) == "tensor([0.5000], device='npu:0')"
         names = [open(f"/proc/self/task/{t}/comm").read() for t in os.listdir("/proc/self/task")]
         assert not any("autograd" in name for name in names), names
     """
