@@ -9,6 +9,11 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALVES)
 
 
+def leaves(*shapes, dtype=torch.float32):
+    """Normal random tensors that require a gradient."""
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
 def to_npu(values):
     return pytree.tree_map_only(torch.Tensor, lambda t: _leaf(t, t.detach().to("npu")), values)
 
@@ -59,8 +64,8 @@ def check_registration(operator, *args, **kwargs):
     torch.library.opcheck(operator, args, kwargs, test_utils=tests)
 
 
-def _check_gradients(pairs, leaves, terms):
-    if not leaves:
+def _check_gradients(pairs, inputs, terms):
+    if not inputs:
         return
     pairs = [(got, wanted) for got, wanted in pairs if getattr(got, "requires_grad", False)]
     assert pairs, "no result requires a gradient"
@@ -68,7 +73,7 @@ def _check_gradients(pairs, leaves, terms):
     found = [
         torch.autograd.grad(
             [pair[side] for pair in pairs],
-            [leaf[side] for leaf in leaves],
+            [leaf[side] for leaf in inputs],
             [seed.to(pair[side]) for seed, pair in zip(seeds, pairs, strict=True)],
             materialize_grads=True,
         )

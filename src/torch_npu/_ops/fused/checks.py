@@ -52,6 +52,17 @@ def require_shape(name: str, tensor: Tensor | None, *shapes: Sequence[int | None
     raise Refusal(f"{name} has shape {tuple(tensor.shape)}, but it must be {allowed}.")
 
 
+def require_broadcast(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    """The tensor can be expanded to the shape."""
+    if tensor is None:
+        return
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or not all(size in (full, 1) for size, full in pairs):
+        raise Refusal(
+            f"{name} has shape {tuple(tensor.shape)}, but it must broadcast to {tuple(shape)}."
+        )
+
+
 def require_dim(name: str, dim: int, tensor: Tensor) -> int:
     """Return the dimension, counted from the front."""
     rank = tensor.dim()

@@ -40,6 +40,11 @@ class Gradient(NamedTuple):
 RECOMPUTED = Gradient()
 
 
+def named(names: str, grads: Sequence[Any]) -> dict[str, Any]:
+    """A backward operator's results as gradients: `named("x gamma", results)`."""
+    return dict(zip(names.split(), grads, strict=True))
+
+
 def differentiate(op: "Operator", arguments: dict[str, Any]) -> Any:
     """Run the operator and record it for the backward pass."""
     leaves, structure = pytree.tree_flatten(arguments)
@@ -102,7 +107,7 @@ class _Recorded(torch.autograd.Function):
         if gradient.backward is None:
             return None, *_recompute(op, arguments, needs, grads)
 
-        found = gradient.backward(Call(**arguments, results=results), *grads)
+        found = op.naming_refusals(gradient.backward, Call(**arguments, results=results), *grads)
         flat: list[Any] = []
         for name, value in arguments.items():
             count = len(pytree.tree_leaves(value))

@@ -20,6 +20,8 @@ _F = TypeVar("_F", bound=Function)
 
 # The bridge waits under this otherwise unused key when a check must see the npu tensors first.
 _CHECKED_KEY = "PrivateUse3"
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+_RANDOM_TAGS = (*_TAGS, torch.Tag.nondeterministic_seeded)
 
 OPERATORS: dict[str, "Operator"] = {}  # by "namespace::name" or "namespace::name.overload"
 WRAPPERS: dict[str, Function] = {}  # Python functions, by their name in `torch_npu`
@@ -71,11 +73,15 @@ class Operator:
         """Fill the function's positional parameters in order, and pass the rest by name."""
         count = _positional_count(function)
         items = list(arguments.items())
+        for name in self.required_tensors:
+            if arguments[name] is None:
+                raise RuntimeError(f"{self.name}: {name} is None, but it must be a tensor.")
+        positional = (value for _, value in items[:count])
+        return self.naming_refusals(function, *positional, **dict(items[count:]))
+
+    def naming_refusals(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            for name in self.required_tensors:
-                if arguments[name] is None:
-                    raise Refusal(f"{name} is None, but it must be a tensor.")
-            return function(*(value for _, value in items[:count]), **dict(items[count:]))
+            return function(*args, **kwargs)
         except Refusal as refusal:
             kind = NotImplementedError if isinstance(refusal, Absent) else RuntimeError
             raise kind(f"{self.name}: {refusal}") from None
@@ -96,12 +102,13 @@ class Operator:
             return self.overload(*args, **kwargs)
 
     def check_then_bridge(self, /, *args: Any, **kwargs: Any) -> Any:
-        assert self.check_on_npu is not None
         arguments = self.bind(args, kwargs)
-        if replacements := self.call(self.check_on_npu, arguments):
+        if self.check_on_npu and (replacements := self.call(self.check_on_npu, arguments)):
             args, kwargs = (), arguments | replacements
         keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _CHECKED_KEY))
-        return self.overload.redispatch(keys, *args, **kwargs)
+        device = next(t.device for t in _tensors(arguments.values()) if t.device.type == "npu")
+        with torch.accelerator.device_index(device.index):
+            return self.overload.redispatch(keys, *args, **kwargs)
 
     def run_off_device(self, /, *args: Any, **kwargs: Any) -> Any:
         """Refuse tensors of other devices. A factory has no tensors, and runs."""
@@ -144,6 +151,7 @@ def operator(
     gradient: Gradient | None = None,
     check_on_npu: Function | None = None,
     on_npu: bool = False,
+    random: bool = False,
     composite: bool = False,
     host_arguments: Sequence[str] = (),
     exported_as: Sequence[str] | None = None,
@@ -159,6 +167,8 @@ def operator(
     - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats. It may return
       arguments to replace, by name.
     - `on_npu`: the function itself gets the npu tensors, and no device check is made.
+    - `random`: it draws random numbers. The tensors' device is made current, so that
+      `native.default_generator(-1)` and `native.derive_generator(-1)` are that device's.
     - `composite`: the function only calls other operators, which supply all the rest.
     - `host_arguments`: names of tensors that may stay on the CPU.
     - `exported_as`: names in `torch_npu`. By default its own, if the namespace is `npu`.
@@ -181,7 +191,7 @@ def operator(
             _libraries[namespace] = torch.library.Library(namespace, "FRAGMENT")
         # The handle under `Library` skips bookkeeping that would triple the cost of a registration.
         library: Any = _libraries[namespace].m
-        library.define(full_name + parenthesis + signature, "", (torch.Tag.pt2_compliant_tag,))
+        library.define(full_name + parenthesis + signature, "", _RANDOM_TAGS if random else _TAGS)
         OPERATORS[qualified] = op
         if composite:
             library.impl(full_name, "CompositeImplicitAutograd", op.run_composite)
@@ -198,11 +208,11 @@ def operator(
             return function
 
         library.impl(full_name, PYTHON_KERNEL_KEY, op.run)
-        if check_on_npu:
+        if check_on_npu or random:
             library.impl(full_name, DEVICE_KEY, op.check_then_bridge)
         native.bridge(
             qualified,
-            _CHECKED_KEY if check_on_npu else DEVICE_KEY,
+            _CHECKED_KEY if check_on_npu or random else DEVICE_KEY,
             host_arguments=[list(op.defaults).index(name) for name in host_arguments],
             inherits_format=False,
             python_kernel=True,

@@ -1,5 +1,7 @@
 """Root-mean-square normalisation."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from torch_npu._ops.fused import checks
 from torch_npu._ops.fused.gradients import Call, Gradient
 from torch_npu._ops.fused.precision import wide
 from torch_npu._ops.fused.registry import operator
+
+_SUM_ARGUMENTS = "Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06"
 
 
 def normalised_dims(x: Tensor, gamma: Tensor) -> list[int]:
@@ -41,6 +45,51 @@ def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     checks.limit_dtype((x.dtype, torch.float32), gamma=gamma)
     y, rstd = normalise(x, gamma, epsilon)
     return y.to(x.dtype), rstd
+
+
+@operator("npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
+def gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    checks.limit_same_dtype(checks.FLOATS, self=x, gamma=gamma)
+    checks.limit(x.numel() > 0, "self must not be empty")
+    y, rstd = normalise(x, 1 + wide(gamma), epsilon)
+    return y.to(x.dtype), rstd
+
+
+def _add_and_normalise(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    checks.require_shape("x2", x2, x1.shape)
+    checks.limit_same_dtype(checks.FLOATS, x1=x1, x2=x2, gamma=gamma)
+    checks.limit(x1.numel() > 0, "x1 must not be empty")
+    total = wide(x1) + x2
+    return *normalise(total, gamma, epsilon), total.to(x1.dtype)
+
+
+@operator(f"npu_add_rms_norm({_SUM_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    y, rstd, total = _add_and_normalise(x1, x2, gamma, epsilon)
+    return y.to(x1.dtype), rstd, total
+
+
+@operator(f"npu_add_rms_norm_cast({_SUM_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)")
+def add_rms_norm_cast(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    checks.limit_dtype(checks.HALVES, x1=x1)
+    y, rstd, total = _add_and_normalise(x1, x2, gamma, epsilon)
+    return y, y.to(x1.dtype), rstd, total
+
+
+@operator(f"npu_add_rms_norm_v2_functional({_SUM_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+def add_rms_norm_v2_functional(*arguments: Any) -> tuple[Tensor, ...]:
+    y, rstd, total = add_rms_norm(*arguments)
+    return rstd, y, total
+
+
+@operator(
+    "npu_add_rms_norm_v2(Tensor(a!) x1, Tensor(b!) x2, Tensor gamma, float epsilon=1e-06) -> Tensor"
+)
+def add_rms_norm_in_place(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    y, rstd, total = add_rms_norm(x1, x2, gamma, epsilon)
+    x1.copy_(y)
+    x2.copy_(total)
+    return rstd
 
 
 @operator(
