@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._library import simple_registry
 
 from torch_npu._core import native
+from torch_npu._ops.fused import functionalization
 from torch_npu._ops.fused.checks import Absent, Refusal
 from torch_npu._ops.fused.gradients import Gradient, differentiate
 from torch_npu._ops.library import DEVICE_KEY, PYTHON_KERNEL_KEY, npu
@@ -90,6 +91,8 @@ class Operator:
         return self._with_fresh_results(self.function, self.bind(args, kwargs))
 
     def run_fake(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(self.returns_alias):
+            functionalization.twin_of(self.overload)  # a graph from a compiler's cache may call it
         return self._with_fresh_results(self.fake, self.bind(args, kwargs))
 
     def run_composite(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -198,8 +201,10 @@ def operator(
             return function
 
         library.impl(full_name, "CompositeExplicitAutograd", op.run_off_device)
-        fakes = simple_registry.singleton.find(qualified).fake_impl
-        fakes.kernels.append(torch._library.utils.Kernel(op.run_fake, function.__module__))
+        entry = simple_registry.singleton.find(qualified)
+        entry.fake_impl.kernels.append(torch._library.utils.Kernel(op.run_fake, __name__))
+        if "!" in signature.rpartition("->")[2]:
+            functionalization.register(op, entry)
         library.impl(full_name, "Meta", op.run_fake)
         if gradient:
             library.impl(full_name, "Autograd", op.run_with_gradient)
