@@ -14,6 +14,7 @@ from torch_npu._chips.settings import settings
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
+OLDER_FLOATS = (torch.float16, torch.float32)  # for operators that predate bfloat16
 INDICES = (torch.int32, torch.int64)
 
 

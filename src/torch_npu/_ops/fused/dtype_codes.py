@@ -30,7 +30,7 @@ _TORCH_NAMES = {
 }  # fmt: skip
 _NAMES = _TORCH_NAMES | {code: name for name, code in CODES.items()}
 _SYNONYMS = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "int4": "quint4x2"}
-_ASCEND_950_PREFIXES = ("hifloat8", "float8", "float6", "float4")
+_ASCEND_950_PREFIXES = ("hifloat8", "float8", "float6_", "float4")
 
 
 def decode(
