@@ -133,6 +133,15 @@ def test_a_scaler_skips_overflows_backs_off_and_grows(make, fused):
     assert history == [(-1, 1024), (-1, 512), (-2, 512), (-4, 1024)]
 
 
+def test_the_vendors_scaler_skips_every_optimizer_after_an_overflow():
+    weights = [torch.zeros(1, device="npu", requires_grad=True) for _ in range(2)]
+    optimizers, scaler = [torch.optim.SGD([weight], lr=1) for weight in weights], amp.GradScaler()
+    scaler.scale(weights[0] * math.inf + weights[1]).backward()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    assert [weight.item() for weight in weights] == [0, 0]
+
+
 def test_a_static_scaler_never_skips_or_adapts():
     scaler = amp.GradScaler(1024, 2.0, 0.5, 1, False)
     assert descend(scaler, [1.0, 64.0]) == [(-1, 1024), (-math.inf, 1024)]

@@ -135,10 +135,9 @@ def get_per_process_memory_fraction(device: Device = None) -> float:
     return _fractions.get(existing_index(device), 1.0)
 
 
-def _apply_allocator_settings() -> None:
-    """Of PYTORCH_NPU_ALLOC_CONF, only the fraction matters: the rest fights fragmentation."""
-    given = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
-    for setting in "".join(given.split()).split(","):
+def _set_allocator_settings(settings: str) -> None:
+    """Take the text of PYTORCH_NPU_ALLOC_CONF. Only the fraction has any effect here."""
+    for setting in "".join(settings.split()).split(","):
         name, _, value = setting.partition(":")
         if name == "per_process_memory_fraction":
             try:
@@ -146,11 +145,11 @@ def _apply_allocator_settings() -> None:
                     set_per_process_memory_fraction(float(value), index)
             except ValueError:
                 raise ValueError(
-                    f"PYTORCH_NPU_ALLOC_CONF is {given!r}, but {name} must be from 0 to 1."
+                    f"PYTORCH_NPU_ALLOC_CONF is {settings!r}, but {name} must be from 0 to 1."
                 ) from None
 
 
-_lazy_call(_apply_allocator_settings)
+_lazy_call(lambda: _set_allocator_settings(os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")))
 
 
 def caching_allocator_alloc(

@@ -53,6 +53,13 @@ class GradScaler(torch.amp.GradScaler):
         found_inf = super()._unscale_grads_(*args, **kwargs)
         return found_inf if self._dynamic else {at: flag.zero_() for at, flag in found_inf.items()}
 
+    def _maybe_opt_step(self, *args: Any, **kwargs: Any) -> float | None:
+        """Unlike PyTorch's, it also skips an optimizer for an overflow found in another."""
+        states = self._per_optimizer_states.values()
+        if any(flag.item() for state in states for flag in state["found_inf_per_device"].values()):
+            return None
+        return super()._maybe_opt_step(*args, **kwargs)
+
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         if self._enabled and not self._dynamic and new_scale is None:
             new_scale = self._scale
