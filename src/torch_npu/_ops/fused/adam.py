@@ -1,4 +1,4 @@
-"""The older Adam steps. They update the weights and both moments, given as `out=(var, m, v)`."""
+"""Adam steps. They update the weights and both moments, given as `out=(var, m, v)`."""
 
 import math
 from collections.abc import Callable
@@ -85,3 +85,32 @@ def bert_apply_adam(
     rate = lr if mode == 0 or step_size is None else step_size
     step = rate * mean / (square.sqrt() + epsilon) + lr * decay * wide(var)
     return var.copy_(var - step), m.copy_(mean), v.copy_(square)
+
+
+@_optimizer_step(
+    "npu_apply_adam_w",
+    "Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, "
+    "Scalar beta2, Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, "
+    "bool? maximize",
+    "(Tensor, Tensor, Tensor)",
+)
+def apply_adam_w(
+    beta1_power: float, beta2_power: float, lr: float, weight_decay: float, beta1: float,
+    beta2: float, epsilon: float, grad: Tensor, least_v: Tensor | None, amsgrad: bool | None,
+    maximize: bool | None, var: Tensor, m: Tensor, v: Tensor,
+) -> State:  # fmt: skip
+    """The powers are those of the step before, so they are 1 at the first step."""
+    for name, tensor in ("grad", grad), ("m", m), ("v", v), ("max_grad_norm", least_v):
+        checks.require_shape(name, tensor, var.shape)
+    checks.require(least_v is not None or not amsgrad, "amsgrad needs max_grad_norm.")
+    checks.limit_same_dtype(checks.FLOATS, var=var, m=m, v=v, grad=grad, max_grad_norm=least_v)
+    checks.limit(not amsgrad, "amsgrad must be False")
+    grad = -wide(grad) if maximize else wide(grad)
+    new_m = (wide(m) * beta1).add_(grad, alpha=1 - beta1)
+    new_v = (wide(v) * beta2).addcmul_(grad, grad, value=1 - beta2)
+    if amsgrad and least_v is not None:
+        new_v = new_v.maximum(least_v)
+    denominator = (new_v / (1 - beta2_power * beta2)).sqrt_().add_(epsilon)
+    step = (new_m / (1 - beta1_power * beta1)).div_(denominator)
+    var.copy_((wide(var) * (1 - lr * weight_decay)).sub_(step, alpha=lr))
+    return var, m.copy_(new_m), v.copy_(new_v)

@@ -28,7 +28,7 @@ def _gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
 )
 def gelu(x: Tensor, approximate: str) -> Tensor:
     checks.require_choice("approximate", approximate, APPROXIMATIONS)
-    return torch.nn.functional.gelu(*_widened(self=x), approximate=approximate).to(x.dtype)
+    return torch.nn.functional.gelu(_widened(self=x)[0], approximate=approximate).to(x.dtype)
 
 
 @operator("npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor")

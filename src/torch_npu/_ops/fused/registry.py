@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch._library import simple_registry
 
 from torch_npu._core import native
@@ -145,6 +146,13 @@ class Operator:
             return results if self.returns_alias[0] else fresh(results)
         pairs = zip(results, self.returns_alias, strict=True)
         return tuple(result if is_alias else fresh(result) for result, is_alias in pairs)
+
+
+# After a graph break, Dynamo would trace into the kernels of an operator that runs eagerly. This
+# is `torch.compiler.disable` without its slow import.
+_NEVER_TRACED = eval_frame._FrameExecStrategy(*[eval_frame._FrameAction.SKIP] * 2)
+for _kernel in Operator.run, Operator.run_with_gradient, Operator.check_then_bridge:
+    eval_frame.set_code_exec_strategy(_kernel.__code__, _NEVER_TRACED)
 
 
 def operator(

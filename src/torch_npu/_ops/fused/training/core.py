@@ -1,0 +1,212 @@
+"""Attention and its gradients, a block of scores at a time, so memory is linear in the length.
+
+Tensors are wide, and (batch, head, position, width). Keys and values may have fewer heads.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+UNLIMITED = 1 << 40
+# The CPU's flash kernel is faster, but gives only the logarithm of each row's total, and not its
+# maximum. So the forward pass uses it only where a head has more scores than this.
+_MOST_SCORES_WITH_A_MAXIMUM = 1024 * 1024
+_LOG2_E = math.log2(math.e)
+
+
+class Block(NamedTuple):
+    batches: slice
+    heads: slice
+    rows: slice
+    columns: slice
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This block's part of a tensor that broadcasts against all the scores."""
+        parts = zip(self, tensor.shape, strict=True)
+        return tensor[tuple(slice(None) if size == 1 else part for part, size in parts)]
+
+    def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The numbers of the rows, as a column vector, and those of the columns."""
+        rows, columns = (torch.arange(part.start, part.stop, device=device) for part in self[2:])
+        return rows[:, None], columns
+
+
+class Bias(Protocol):
+    def values(self, block: Block) -> Tensor: ...
+    def add_gradient(self, block: Block, gradient: Tensor) -> None: ...
+
+
+@dataclass
+class Pattern:
+    """All that shapes the probabilities, apart from the queries and keys.
+
+    Row i sees the columns from `i - before` to `i + after`, and those below `prefix`, unless they
+    are `hidden`. A row that sees nothing gives zeros.
+    """
+
+    scale: float
+    before: int = UNLIMITED
+    after: int = UNLIMITED
+    prefix: int = 0
+    hidden: Callable[[Block], Tensor] | None = None
+    bias: Bias | None = None  # added after scaling
+    dropout: Callable[[Block], Tensor] | None = None  # a factor for each probability
+    sink: Tensor | None = None  # a score for each head, which attends to nothing
+
+
+class Result(NamedTuple):
+    """`total` is the sum of `exp(score - maximum)`. Both have a last size of 1."""
+
+    out: Tensor
+    maximum: Tensor
+    total: Tensor
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Result:
+    if q.shape[2] * k.shape[2] > _MOST_SCORES_WITH_A_MAXIMUM and _suits_flash(q, k, v, pattern):
+        out, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *_for_flash(q, k, v), is_causal=pattern.after == 0, scale=pattern.scale
+        )
+        return Result(out, log_total[..., None], torch.ones_like(log_total)[..., None])
+
+    out = q.new_zeros(*q.shape[:3], v.shape[3])
+    maximum = q.new_full((*q.shape[:3], 1), torch.finfo(torch.float32).min)
+    total = torch.zeros_like(maximum)
+    if pattern.sink is not None:
+        maximum[:] = pattern.sink[:, None, None]
+    for block, keys in _blocks(q, k, pattern):
+        rows = block[:3]
+        scores = _scores(q[rows], k[keys], block, pattern)
+        maximum[rows] = maximum[rows].maximum(scores.amax(-1, keepdim=True))
+        weights = _exp_(scores.sub_(maximum[rows]))
+        total[rows] = weights.sum(-1, keepdim=True)
+        if pattern.dropout:
+            weights *= pattern.dropout(block)
+        out[rows] = _times(weights, v[keys])
+    if pattern.sink is not None:
+        total += (pattern.sink[:, None, None] - maximum).exp()
+    total.masked_fill_(total == 0, 1)
+    return Result(out.div_(total), maximum, total)
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, pattern: Pattern
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v. `result` may be that of more keys than these, as in a ring."""
+    if _suits_flash(q, k, v, pattern):
+        log_total = (result.maximum + result.total.log())[..., 0]
+        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *_for_flash(dout, q, k, v, result.out), log_total, 0.0, pattern.after == 0,
+            scale=pattern.scale,
+        )  # fmt: skip
+        if k.shape[1] != q.shape[1]:
+            dk, dv = (grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in (dk, dv))
+        return dq, dk, dv
+
+    dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
+    expected = (dout * result.out).sum(-1, keepdim=True)
+    for block, keys in _blocks(q, k, pattern):
+        rows, kv_heads = block[:3], k[keys].shape[1]
+        scores = _scores(q[rows], k[keys], block, pattern)
+        probabilities = kept = _exp_(scores.sub_(result.maximum[rows])).div_(result.total[rows])
+        dscores = _times(dout[rows], v[keys].mT)
+        if pattern.dropout:
+            factors = pattern.dropout(block)
+            kept = probabilities * factors
+            dscores *= factors
+        dscores.sub_(expected[rows]).mul_(probabilities)
+        if pattern.bias:
+            pattern.bias.add_gradient(block, dscores)
+        dq[rows] = _times(dscores, k[keys])
+        dk[keys] += _stacked(dscores, kv_heads).mT @ _stacked(q[rows], kv_heads)
+        dv[keys] += _stacked(kept, kv_heads).mT @ _stacked(dout[rows], kv_heads)
+    return dq.mul_(pattern.scale), dk.mul_(pattern.scale), dv
+
+
+def sink_gradient(dout: Tensor, result: Result, sink: Tensor) -> Tensor:
+    share = (sink[:, None, None] - result.maximum).exp() / result.total
+    return -(share * dout * result.out).sum((0, 2, 3))
+
+
+def _suits_flash(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
+    extras = pattern.hidden, pattern.bias, pattern.dropout, pattern.sink
+    return (
+        q.is_cpu
+        and all(extra is None for extra in extras)
+        and not pattern.prefix
+        and pattern.scale > 0
+        and pattern.before >= q.shape[2] - 1
+        and (pattern.after == 0 or pattern.after >= k.shape[2] - 1)
+        and q.shape[3] == v.shape[3]
+        and q.numel() * k.numel() > 0
+    )
+
+
+def _for_flash(*tensors: Tensor) -> Iterator[Tensor]:
+    heads = tensors[0].shape[1]
+    for tensor in tensors:
+        if tensor.shape[1] != heads:
+            tensor = tensor.repeat_interleave(heads // tensor.shape[1], 1)
+        yield tensor if tensor.stride(3) == 1 else tensor.contiguous()
+
+
+def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[Block, tuple[slice, ...]]]:
+    """Each block holds all that its rows can see. It comes with the index of its keys."""
+    (batches, kv_heads, columns), rows = k.shape[:3], q.shape[2]
+    if not q.numel() * k.numel():
+        return
+    group = q.shape[1] // kv_heads
+    budget = (torch.get_num_threads() << 19 if q.is_cpu else 1 << 25) // (group * columns)
+    row_step = min(rows, max(budget, 16), 128 if q.is_cpu else 1024)
+    head_step = min(kv_heads, max(budget // row_step, 1))
+    batch_step = max(budget // (row_step * kv_heads), 1)
+    for batch, head, row in itertools.product(
+        _slices(batches, batch_step), _slices(kv_heads, head_step), _slices(rows, row_step)
+    ):
+        first = 0 if pattern.prefix else max(row.start - pattern.before, 0)
+        seen = slice(first, min(max(row.stop + pattern.after, pattern.prefix), columns))
+        if seen.start < seen.stop:
+            heads = slice(head.start * group, head.stop * group)
+            yield Block(batch, heads, row, seen), (batch, head, seen)
+
+
+def _slices(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _scores(q: Tensor, k: Tensor, block: Block, pattern: Pattern) -> Tensor:
+    scores = _times(q * pattern.scale, k.mT)
+    if pattern.bias:
+        scores += pattern.bias.values(block)
+    if pattern.hidden:
+        scores.masked_fill_(pattern.hidden(block), -math.inf)
+    # Only the columns at either end can lie outside the band.
+    first, end = block.columns.start, block.columns.stop
+    for edge in (
+        slice(first, min(block.rows.stop - 1 - pattern.before, end)),
+        slice(max(block.rows.start + 1 + pattern.after, first), end),
+    ):
+        if edge.start < edge.stop:
+            i, j = block._replace(columns=edge).positions(q.device)
+            outside = ((j < i - pattern.before) | (j > i + pattern.after)) & (j >= pattern.prefix)
+            scores[..., edge.start - first : edge.stop - first].masked_fill_(outside, -math.inf)
+    return scores
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """In base 2, which is faster."""
+    return x.mul_(_LOG2_E).exp2_()
+
+
+def _stacked(x: Tensor, kv_heads: int) -> Tensor:
+    """The rows of all the heads in a group, one after another."""
+    return x.reshape(x.shape[0], kv_heads, -1, x.shape[3])
+
+
+def _times(x: Tensor, shared: Tensor) -> Tensor:
+    return (_stacked(x, shared.shape[1]) @ shared).view(*x.shape[:3], shared.shape[3])
