@@ -111,14 +111,16 @@ class _Samples:
     def backward(self, grad: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of the input and of all three planes of the offset."""
         grad = grad.flatten(2).unflatten(1, self.pixels.shape[1:3])
-        pixels, planes = torch.zeros_like(self.pixels), self.x.new_zeros(3, *self.x.shape)
+        pixels, slopes = torch.zeros_like(self.pixels), grad.new_zeros(3, *grad.shape)
         for corner in self.corners():
             pixels.scatter_add_(3, corner.place, grad * (corner.weight * self.modulation))
-            pull = (self.pixels.gather(3, corner.place) * grad).sum(2, keepdim=True)
-            planes[0] += pull * corner.along_x * self.modulation
-            planes[1] += pull * corner.along_y * self.modulation
-            planes[2] += pull * corner.weight
-        planes = planes.squeeze(3).unflatten(3, self.grid).permute(1, 0, 2, 4, 6, 3, 5)
+            values = self.pixels.gather(3, corner.place)
+            slopes[0] += values * corner.along_x
+            slopes[1] += values * corner.along_y
+            slopes[2] += values * corner.weight
+        # Neighbours nearly cancel, so they are subtracted before the channels are summed.
+        slopes[:2] *= self.modulation
+        planes = (slopes * grad).sum(3).unflatten(3, self.grid).permute(1, 0, 2, 4, 6, 3, 5)
         return pixels.flatten(1, 2).unflatten(2, (self.height, self.width)), planes.flatten(1, 4)
 
 
