@@ -1,5 +1,8 @@
 """Checks a fused operator against a reference. Import it as `from fused.harness import ...`."""
 
+import logging
+from unittest import mock
+
 import torch
 from torch.utils import _pytree as pytree
 
@@ -61,7 +64,9 @@ def check_registration(operator, *args, **kwargs):
         keys = ("Autograd", "CompositeImplicitAutograd")
         assert any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), k) for k in keys)
     tests = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
-    torch.library.opcheck(operator, args, kwargs, test_utils=tests)
+    # pytest's handler on this logger would make PyTorch print every graph: a quarter of the time.
+    with mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []):
+        torch.library.opcheck(operator, args, kwargs, test_utils=tests)
 
 
 def _check_gradients(pairs, inputs, terms):

@@ -79,6 +79,12 @@ def test_indexing_is_a_numpy_subscript(subscript, ellipsis):
     assert np.array_equal(result.cpu().numpy(), x.numpy()[tuple(subscript)])
 
 
+def test_stride_copy_reads_the_whole_storage_of_a_view():
+    x = torch.randn(40, 20)
+    row = torch_npu.npu_format_cast(x.npu(), 29)[0]
+    assert torch.equal(torch_npu.npu_stride_copy(row, [40], [20], 3).cpu(), x[:, 3])
+
+
 def test_stride_add():
     def reference(a, b, *_):
         return torch.cat([a[:, 16:] + b[:, :20], b[:, 20:32]], dim=1)

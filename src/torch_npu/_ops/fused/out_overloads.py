@@ -11,7 +11,7 @@ from torch_npu._ops.fused.registry import operator
 _F = TypeVar("_F", bound=Callable[..., Tensor])
 
 
-def operator_with_out(schema: str) -> Callable[[_F], _F]:
+def operator_with_out(schema: str, **options: Any) -> Callable[[_F], _F]:
     """Like `operator`, and also registers `NAME.out`, which takes a keyword `out`."""
     name, _, arguments = schema.removesuffix(") -> Tensor").partition("(")
 
@@ -27,8 +27,8 @@ def operator_with_out(schema: str) -> Callable[[_F], _F]:
             result = result.clone()
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
-        operator(schema)(function)
-        operator(f"{name}.out({arguments}, *, Tensor(a!) out) -> Tensor(a!)")(write)
+        operator(schema, **options)(function)
+        operator(f"{name}.out({arguments}, *, Tensor(a!) out) -> Tensor(a!)", **options)(write)
         return function
 
     return register

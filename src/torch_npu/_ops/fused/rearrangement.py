@@ -141,7 +141,8 @@ def _take_span(x: Tensor, dim: int, span: slice) -> Tensor:
 
 
 @operator_with_out(
-    "npu_stride_copy(Tensor self, int[] shape, int[] stride, Scalar storage_offset) -> Tensor"
+    "npu_stride_copy(Tensor self, int[] shape, int[] stride, Scalar storage_offset) -> Tensor",
+    on_npu=True,  # it reads beyond the view that it is given
 )
 def stride_copy(x: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
     return x.as_strided(shape, stride, int(offset))
