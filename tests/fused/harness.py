@@ -29,6 +29,7 @@ def check(operator, reference, *args, terms=1, opcheck=False, **kwargs):
     Writes to arguments are compared too, and so are the gradients of those that require one.
     Floating results must have a floating argument's dtype or float32, so assert on what is
     returned where that says too little. `opcheck` costs about 0.3 s: ask once for each operator.
+    `opcheck="static"` traces with fixed sizes, which is much faster for a long recomputed gradient.
     """
     ours = to_npu((args, kwargs))
     theirs = pytree.tree_map_only(torch.Tensor, _to_float64, (args, kwargs))
@@ -49,11 +50,11 @@ def check(operator, reference, *args, terms=1, opcheck=False, **kwargs):
         _compare(f"tensor argument {i} after the call", got, wanted, terms)
     _check_gradients(pairs, [pair for pair in inputs if pair[0].requires_grad], terms)
     if opcheck:
-        check_registration(operator, *args, **kwargs)
+        check_registration(operator, *args, static=opcheck == "static", **kwargs)
     return results
 
 
-def check_registration(operator, *args, **kwargs):
+def check_registration(operator, *args, static=False, **kwargs):
     """`torch.library.opcheck` on npu copies of the arguments."""
     args, kwargs = to_npu((args, kwargs))
     if isinstance(operator, torch._ops.OpOverloadPacket):
@@ -63,7 +64,11 @@ def check_registration(operator, *args, **kwargs):
     if any(tensor.requires_grad for tensor in _tensors((args, kwargs))):
         keys = ("Autograd", "CompositeImplicitAutograd")
         assert any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), k) for k in keys)
-    tests = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
+    tests = (
+        "test_schema",
+        "test_faketensor",
+        f"test_aot_dispatch_{'static' if static else 'dynamic'}",
+    )
     # pytest's handler on this logger would make PyTorch print every graph: a quarter of the time.
     with mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []):
         torch.library.opcheck(operator, args, kwargs, test_utils=tests)

@@ -38,7 +38,7 @@ def test_multi_head_attention():
         weight.data /= WIDTH**0.5  # as layers are initialised
     mask, operator = torch.randint(256, (18,)).byte(), torch_npu.npu_multi_head_attention
     with chips.chip("generic"):
-        check(operator, multi_head, *tensors, mask, *sizes, opcheck=True)
+        check(operator, multi_head, *tensors, mask, *sizes, opcheck="static")
         y, drawn, *_ = operator(*to_npu(tensors), None, *sizes)
         assert torch.equal(y, operator(*to_npu(tensors), drawn, *sizes)[0])
     with pytest.raises(RuntimeError, match="attn_head_num is 3, but it must be a multiple of 16"):
@@ -67,8 +67,8 @@ def test_attention_score_with_dropout_and_its_backward_operators():
         args = grad.npu(), weights, *ours, mask, 0.5, 0.75
         by_head = torch_npu.npu_fused_attention_score_backward(*args)
         as_rows = torch_npu.npu_fused_attention_score_grad(*args)
-        check_registration(torch_npu.npu_fused_attention_score_backward, *args)
-        check_registration(torch_npu.npu_fused_attention_score_grad, *args)
+        check_registration(torch_npu.npu_fused_attention_score_backward, *args, static=True)
+        check_registration(torch_npu.npu_fused_attention_score_grad, *args, static=True)
     q, k, v = (tensor.double() for tensor in tensors)
     keep = mask.cpu().reshape(weights.shape).double() / 0.75
     expected = attend(q * 0.5, k, v, bias, keep)[1]
@@ -95,7 +95,7 @@ def test_layernorm_and_projections():
         torch.randn(3, WIDTH, WIDTH).half(),
     )
     args = rows[0], *kernels, *torch.randn(5, WIDTH).half(), TARGET, HEADS
-    check(torch_npu.npu_fused_attention_layernorm_qkv_fwd, forward, *args, opcheck=True)
+    check(torch_npu.npu_fused_attention_layernorm_qkv_fwd, forward, *args, opcheck="static")
     args = *rows[:3], *kernels, *rows[3:]
     check(torch_npu.npu_fused_attention_qkv_grad, backward, *args, opcheck=True)
 

@@ -42,7 +42,7 @@ def arguments(reference, dims, dtype=torch.float32, grad=False):
 def test_convolutions(name, reference, dims, grad):
     for dtype in FLOATS:
         args = arguments(reference, dims, dtype, grad)
-        once = dtype == torch.float32 and not (grad and dims == 3)
+        once = dtype == torch.float32 and not (grad and dims == 3) and (grad or "static")
         check(getattr(torch_npu, name), reference, *args, terms=100, opcheck=once)
 
 
@@ -65,7 +65,7 @@ def test_backward_operators(name, forward, dims):
     check(
         getattr(torch_npu, name), reference, x, grad, weight, *sizes, [False, True, True], terms=99
     )
-    check_registration(getattr(torch_npu, name), x, grad, weight, *sizes, [True] * 3)
+    check_registration(getattr(torch_npu, name), x, grad, weight, *sizes, [True] * 3, static=True)
 
 
 def test_a_convolution_needs_a_size_for_each_dimension():

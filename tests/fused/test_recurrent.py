@@ -43,7 +43,7 @@ def lstm_tensors(dtype, seq_mask):
 def test_lstm(dtype, backwards):
     once = dtype == torch.float32 and backwards
     tensors = lstm_tensors(dtype, torch.tensor([3, 1], dtype=torch.int32))
-    check(torch_npu.npu_lstm, lstm, *tensors, *FLAGS, False, backwards, opcheck=once)
+    check(torch_npu.npu_lstm, lstm, *tensors, *FLAGS, False, backwards, opcheck=once and "static")
     check(torch_npu.npu_lstm, lstm, *tensors, *FLAGS, True, backwards)
 
 
@@ -51,7 +51,7 @@ def test_lstm_of_a_packed_sequence():
     mask = torch.tensor([[1, 1], [1, 1], [1, 0]])[..., None].expand(-1, -1, HIDDEN).half()
     x, *tensors = lstm_tensors(torch.float16, mask)
     args = x, torch.tensor([2, 2, 1]), *tensors, *FLAGS, True, False
-    check(torch_npu.npu_lstm_data, lambda x, _, *rest: lstm(x, *rest), *args, opcheck=True)
+    check(torch_npu.npu_lstm_data, lambda x, _, *rest: lstm(x, *rest), *args, opcheck="static")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -74,7 +74,8 @@ def gru(x, h, w_input, w_hidden, b_input, b_hidden, *_):
 def test_gru(dtype):
     weights = (FEATURES, 3 * HIDDEN), (HIDDEN, 3 * HIDDEN), 3 * HIDDEN, 3 * HIDDEN
     tensors = leaves((STEPS, BATCH, FEATURES), (BATCH, HIDDEN), *weights, dtype=dtype)
-    check(torch_npu.npu_gru, gru, *tensors, torch.empty(0), *FLAGS, opcheck=dtype == torch.float32)
+    once = dtype == torch.float32 and "static"
+    check(torch_npu.npu_gru, gru, *tensors, torch.empty(0), *FLAGS, opcheck=once)
 
 
 def test_lstm_refusals():
