@@ -19,10 +19,10 @@ def normal(dtype, *shapes):
 @pytest.mark.parametrize(("bits", "target"), WIDTHS)
 def test_rms_norm_quant(dtype, bits, target):
     def reference(x, gamma, beta, scale, offset, epsilon, **_):
-        return Rounded((rms_norm(x, [16], gamma[0], epsilon) + beta) * scale + offset, bits)
+        return Rounded((rms_norm(x, [16], gamma[0], epsilon) + beta) / scale + offset, bits)
 
     arguments = normal(dtype, (2, 3, 16), (1, 16), (16,))
-    arguments += [scales(1, dtype=dtype, size=bits**2 / 4), integers(1, bits=3), 0.01]
+    arguments += [scales(1, dtype=dtype, size=4 / bits**2), integers(1, bits=3), 0.01]
     once = dtype == torch.float16 and bits == 4
     check_quantised(
         torch_npu.npu_rms_norm_quant, reference, *arguments, dst_dtype=target, opcheck=once

@@ -43,7 +43,8 @@ def rms_norm_quant(
     checks.limit_same_dtype(checks.HALVES, x=x, gamma=gamma, beta=beta, scale=scale)
     checks.limit_dtype([torch.int8], offset=offset)
     y = normalise(x, gamma.flatten(), epsilon)[0] + beta.flatten()
-    return integers.quantise(integers.affine(y, scale, offset, divide=False), target)
+    # The vendor's Python manual multiplies by the scale, but CANN's manual and kernel divide.
+    return integers.quantise(integers.affine(y, scale, offset, divide=True), target)
 
 
 @operator(

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.fused import checks, dtype_codes, integers, row_groups
+from torch_npu._ops.fused import checks, dtype_codes, integers
+from torch_npu._ops.fused.gather_scatter import write_spans
 from torch_npu._ops.fused.integers import SCALE_DTYPES
 from torch_npu._ops.fused.registry import operator
 
@@ -29,7 +30,6 @@ def quant_scatter_(
     dst_type: int | None,
     round_mode: str | None,
 ) -> Tensor:
-    """Each update goes to a batch, its own or `indices[i, 0]`, from an offset along `axis`."""
     dtype_codes.decode("dst_type", dst_type, [torch.int8])
     dtype_codes.decode("the dtype of self", cache.dtype, [torch.int8])
     checks.require_choice("reduce", reduce, ["update"])
@@ -38,28 +38,17 @@ def quant_scatter_(
     axis = checks.require_dim("axis", axis, cache)
     checks.require(0 < axis < cache.dim() - 1, "axis must not be the first or the last dimension.")
     checks.require_choice("quant_axis", quant_axis, (-1, cache.dim() - 1))
-    shape = [None if dim in (0, axis) else size for dim, size in enumerate(cache.shape)]
-    checks.require_shape("updates", updates, shape)
-    count, length, width = updates.shape[0], updates.shape[axis], updates.shape[-1]
-    checks.require_shape("indices", indices, (count,), (count, 2))
+    checks.require_rank("updates", updates, cache.dim())
+    width = updates.shape[-1]
     for name, values in (("quant_scales", quant_scales), ("quant_zero_points", quant_zero_points)):
         checks.require(values is None or values.numel() == width, f"{name} needs {width} elements.")
     checks.limit_dtype(checks.HALVES, updates=updates)
-    checks.limit_dtype(checks.INDICES, indices=indices)
     checks.limit_dtype(SCALE_DTYPES, quant_scales=quant_scales)
     checks.limit_dtype((torch.bfloat16, torch.int32), quant_zero_points=quant_zero_points)
     checks.limit_multiple("the size of a row of updates in bytes", width * updates.itemsize, 32)
-
-    batches, starts = torch.arange(count, device=cache.device), indices
-    if indices.dim() == 2:
-        batches, starts = indices.unbind(1)
-    row_groups.require_indices("the batch index of updates", batches, 0, cache.shape[0])
-    row_groups.require_indices("indices", starts, 0, cache.shape[axis] - length + 1)
     offset = None if quant_zero_points is None else quant_zero_points.flatten()
     y = integers.quantise(integers.affine(updates, quant_scales.flatten(), offset, divide=True))
-    places = starts.unsqueeze(1) + torch.arange(length, device=cache.device)
-    cache.movedim(axis, 1)[batches.long().unsqueeze(1), places] = y.movedim(axis, 1)
-    return cache
+    return write_spans(cache, indices, y, axis)
 
 
 @operator(f"npu_quant_scatter(Tensor self, {_ARGUMENTS}) -> Tensor")

@@ -63,7 +63,7 @@ def take(rows: Tensor, index: Tensor) -> Tensor:
     """`rows[index]`, with zeros where the index is negative or too large."""
     if rows.shape[0] == 0:
         return rows.new_zeros(*index.shape, *rows.shape[1:])
-    inside = index.clamp(0, rows.shape[0] - 1)
+    inside = index.long().clamp(0, rows.shape[0] - 1)
     return blank(rows.index_select(0, inside), inside != index)
 
 
