@@ -7,7 +7,7 @@ import torch
 from torch_npu import _patches, npu, utils
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
-from torch_npu._formats import serialization, storage
+from torch_npu._formats import serialization, sharing, storage
 from torch_npu._kernels.copy import plan_copy
 from torch_npu._kernels.plan import launcher
 from torch_npu._ops import aten, autocast, bridge, families, formats, fused
@@ -29,6 +29,7 @@ def _install_device() -> None:
     if settings().engine == "cuda":  # or float32 convolutions would keep 10 bits
         torch.backends.cudnn.allow_tf32 = False
     native.set_serializers(serialization.save, serialization.load)
+    sharing.register()
     torch._register_device_module("npu", npu)
     # Without these, `import torch.npu.amp` would load a second copy of the module.
     for name in [name for name in sys.modules if name.startswith("torch_npu.npu.")]:

@@ -16,6 +16,7 @@ def apply() -> None:
     _print_from_the_host()
     _cast_weights_of_moving_modules()
     _let_lazy_modules_move()
+    _export_through_dlpack()
 
 
 def _run_backward_on_the_calling_thread() -> None:
@@ -92,3 +93,34 @@ def _print_from_the_host() -> None:
         choose(self, tensor.cpu() if tensor.device.type == "npu" else tensor)
 
     formatter.__init__ = choose_on_host  # type: ignore[method-assign]
+
+
+def _export_through_dlpack() -> None:
+    """`__dlpack_device__` knows no renamed device, and DLPack cannot describe blocked bytes."""
+    device_of = torch.Tensor.__dlpack_device__
+
+    @functools.wraps(device_of)
+    def dlpack_device(self: torch.Tensor) -> tuple[Any, int]:
+        if self.device.type == "npu":
+            return torch.utils.dlpack.DLDeviceType.kDLExtDev, self.device.index
+        return device_of(self)
+
+    def in_logical_order(export: Any) -> Any:
+        @functools.wraps(export)
+        def checked(data: Any, *args: Any, **kwargs: Any) -> Any:
+            is_npu = isinstance(data, torch.Tensor) and data.device.type == "npu"
+            if is_npu and (info := storage.describe(data)).layout is not None:
+                if not kwargs.get("copy"):
+                    raise BufferError(
+                        f"DLPack cannot describe a tensor in the private format {info.format}. "
+                        "Cast it to ND with npu_format_cast first, or export it with copy=True."
+                    )
+                data = data.new_empty(data.shape).copy_(data)
+            return export(data, *args, **kwargs)
+
+        return checked
+
+    torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[method-assign]
+    torch._C._to_dlpack_versioned = in_logical_order(torch._C._to_dlpack_versioned)
+    legacy = in_logical_order(torch._C._to_dlpack)
+    torch._C._to_dlpack = torch.to_dlpack = torch.utils.dlpack.to_dlpack = legacy

@@ -23,9 +23,7 @@ class Crossing {
         base_(stack.size() - count_), device_(find_device()), aliases_(device_) {}
 
   void run(c10::DispatchKeySet keys) {
-    if (mixes_devices_) {
-      return op_.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack_);
-    }
+    if (mixes_devices_) return op_.callBoxedForDispatchKey(*route_.mixed_devices, stack_);
     TORCH_CHECK(!(route_.absent_on_chip && rules.refuses_absent_kernels), "CAUTION: The operator '",
                 op_.operator_name(), "' is not currently supported on the NPU backend, for sparse "
                 "tensors. Convert them with to_dense(), or move them to the CPU.");
@@ -41,7 +39,7 @@ class Crossing {
       close();
     }
     if (private_input_.defined() && rules.allow_internal_format && route_.inherits_format &&
-        route_.written.none()) {
+        route_.makes_new_results) {
       map_results([&](at::Tensor result) {
         if (is_compound(result) || result.is_quantized()) return result;
         return rules.inherit_format(result, private_input_);
@@ -77,7 +75,7 @@ class Crossing {
       });
     }
     mixes_devices_ = device && stray;
-    TORCH_CHECK(!mixes_devices_ || route_.splits_devices,
+    TORCH_CHECK(!mixes_devices_ || route_.mixed_devices,
                 "Expected all tensors to be on the same device, but found at least two devices, ",
                 *device, " and ", *stray, "! (when checking argument '",
                 op_.schema().arguments()[stray_position].name(), "' of ", op_.operator_name(), ")");
@@ -153,7 +151,7 @@ class Crossing {
     }
     at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::DispatchKeySet python(kPythonKernelKey), keys = engine.keys(npu_keys);
-    if (route_.python_kernel) return op_.redispatchBoxed(python, &stack_);
+    if (route_.python_kernel) return run_at_best_precision(python);
     if (!route_.python_retry) return run_at_best_precision(keys);
     attempt([&] { run_at_best_precision(keys); }, is_refusal,
             [&] { op_.redispatchBoxed(python, &stack_); });
@@ -227,12 +225,14 @@ Route::Route(const c10::OperatorHandle& op) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const auto* alias = arguments[i].alias_info();
     written[i] = alias && alias->isWrite();
+    if (arguments[i].name() == "alpha") alpha_argument = i;
     auto type = arguments[i].real_type();
     if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
     if (type->kind() == c10::TypeKind::DeviceObjType) device_argument = i;
     if (type->kind() == c10::TypeKind::ScalarTypeType) dtype_argument = i;
     if (type->kind() == c10::TypeKind::GeneratorType) generator_argument = i;
   }
+  makes_new_results = written.none();
   if (op.hasTag(at::Tag::pointwise)) host_scalars.set();
   draws_from_default_generator = op.hasTag(at::Tag::nondeterministic_seeded);
 }

@@ -19,8 +19,8 @@ struct Route {
 
   // Read from the schema.
   Positions written;
-  int device_argument = -1, dtype_argument = -1, generator_argument = -1;
-  bool draws_from_default_generator = false;
+  int device_argument = -1, dtype_argument = -1, generator_argument = -1, alpha_argument = -1;
+  bool draws_from_default_generator = false, makes_new_results = true;
   bool cpu_only = false;  // the engine is a GPU and has no kernel, so tensors visit the host
 
   // Chosen by Python.
@@ -29,7 +29,8 @@ struct Route {
   bool widens_for_scalars = false;
   int rows_argument = -1, flag_argument = -1;
   bool inherits_format = true, python_kernel = false, python_retry = false;
-  bool splits_devices = false, absent_on_chip = false, reads_requires_grad = false;
+  std::optional<c10::DispatchKey> mixed_devices;
+  bool absent_on_chip = false, reads_requires_grad = false;
   std::shared_ptr<Launcher> launcher;
 };
 

@@ -14,6 +14,7 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/strides.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -48,6 +49,14 @@ bool user_is_asking() {
 struct ReusedKernel final : c10::OperatorKernel {
   explicit ReusedKernel(c10::DispatchKey source) : source(source) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    c10::OptionalDeviceGuard guard;  // a sparse tensor takes the current device when it is made
+    for (const auto& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+      if (argument.isDevice() && argument.toDevice().is_privateuseone()) {
+        guard.reset_device(argument.toDevice());
+      } else if (argument.isTensor() && on_npu(argument.toTensor())) {
+        guard.reset_device(argument.toTensor().device());
+      }
+    }
     while_set(in_reused_kernel, [&] { op.callBoxedForDispatchKey(source, *stack); });
   }
   c10::DispatchKey source;

@@ -90,7 +90,7 @@ void choose(Route& route, const std::string& name, py::handle value) {
   else if (name == "inherits_format") route.inherits_format = value.cast<bool>();
   else if (name == "python_kernel") route.python_kernel = value.cast<bool>();
   else if (name == "python_retry") route.python_retry = value.cast<bool>();
-  else if (name == "splits_devices") route.splits_devices = value.cast<bool>();
+  else if (name == "mixed_devices") route.mixed_devices = c10::parseDispatchKey(py::str(value));
   else if (name == "absent_on_chip") route.absent_on_chip = value.cast<bool>();
   else if (name == "launcher") route.launcher = value.cast<std::shared_ptr<Launcher>>();
   else throw py::type_error("A route has no choice named " + name);

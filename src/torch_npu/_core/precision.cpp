@@ -18,14 +18,19 @@ at::ScalarType narrowed(at::ScalarType dtype, at::ScalarType half) {
   return dtype == at::kFloat ? half : dtype;
 }
 
-// Whether an argument is a factor other than one, or a Python number that `half` cannot hold.
-bool is_inexact_scalar(const c10::IValue& argument, at::ScalarType half) {
-  if (argument.isScalar()) return !argument.toScalar().equal(1);
-  if (!argument.isTensor()) return false;
-  const auto& tensor = argument.toTensor();
-  if (!tensor.unsafeGetTensorImpl()->is_wrapped_number() || tensor.is_complex()) return false;
-  auto number = float(tensor.item<double>());
-  return number != (half == at::kHalf ? float(at::Half(number)) : float(at::BFloat16(number)));
+bool holds(at::ScalarType half, const at::Scalar& scalar) {
+  if (scalar.isComplex()) return true;  // nothing to gain
+  auto number = float(scalar.toDouble());
+  return number == (half == at::kHalf ? float(at::Half(number)) : float(at::BFloat16(number)));
+}
+
+// Whether an argument is a Python number that `half` cannot hold, or an alpha other than one.
+bool is_inexact_scalar(const c10::IValue& argument, at::ScalarType half, bool is_alpha) {
+  if (argument.isScalar()) {
+    return is_alpha ? !argument.toScalar().equal(1) : !holds(half, argument.toScalar());
+  }
+  return argument.isTensor() && argument.toTensor().unsafeGetTensorImpl()->is_wrapped_number() &&
+         !holds(half, argument.toTensor().item());
 }
 
 }  // namespace
@@ -49,8 +54,10 @@ bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::
   if (!(half == at::kHalf ? route.widens_float16 : route.widens_bfloat16)) return false;
   if (route.flag_argument >= 0) return arguments[route.flag_argument].toBool();
   if (route.widens_for_scalars) {
-    return std::any_of(arguments.begin(), arguments.end(),
-                       [&](const auto& argument) { return is_inexact_scalar(argument, half); });
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (is_inexact_scalar(arguments[i], half, int(i) == route.alpha_argument)) return true;
+    }
+    return false;
   }
   if (route.rows_argument < 0) return true;
   // The CPU has a fast kernel for a row or two times a transposed matrix, as in a decoder's

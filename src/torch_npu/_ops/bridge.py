@@ -8,7 +8,7 @@ A route is a set of keywords for `native.bridge`. Arguments and results go by po
 - `host_arguments`: tensors that may stay on the CPU.
 - `host_scalars`: tensors that may stay there if they have no dimensions. By default, these are
   all the inputs of a pointwise operator, and none of any other.
-- `splits_devices`: given several devices, run PyTorch's composite kernel instead of refusing.
+- `mixed_devices`: a dispatch key, whose kernel gets the calls that would be refused for that.
 - `also_written`: tensors that the kernel changes although its schema does not say so.
 - `widens_float16`, `widens_bfloat16`: compute in float32 and round once. Without these, that
   happens only where the engine has no half-precision kernel.
@@ -35,6 +35,8 @@ import torch
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._ops.library import DEVICE_KEY, PYTHON_KERNEL_KEY, aten
+
+WIDENS = {"widens_float16": True, "widens_bfloat16": True}
 
 _routes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 _family_routes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -76,11 +78,17 @@ def engine_operators() -> set[str]:
     return operators_with_kernel(settings().engine.upper())
 
 
+def replace(name: str, kernel: Callable[..., Any]) -> None:
+    """Run `kernel` on engine tensors, instead of the engine's kernel."""
+    aten.impl(name, kernel, PYTHON_KERNEL_KEY)
+    route(name, python_kernel=True)
+
+
 def supply(name: str, kernel: Callable[..., Any]) -> None:
     """Run `kernel` on engine tensors, if the engine has no kernel for the operator."""
     if name not in engine_operators() and exists(name):
-        aten.impl(name, kernel, PYTHON_KERNEL_KEY)
-        route(name, python_kernel=True)
+        replace(name, kernel)
+        route(name, widens_float16=False, widens_bfloat16=False)  # whatever its family does
 
 
 def retry(name: str, kernel: Callable[..., Any]) -> None:

@@ -10,11 +10,12 @@ from torch_npu._ops.aten import (
     layouts,
     recurrent,
     sync_batch_norm,
+    vendor_inputs,
 )
 
 
 def register() -> None:
-    for family in (accelerator, attention, dropout, recurrent, sync_batch_norm):
+    for family in (accelerator, attention, dropout, recurrent, sync_batch_norm, vendor_inputs):
         family.register()
     for table in (arguments, composites, half, layouts):
         table.register()

@@ -21,8 +21,8 @@ _HOST_SCALARS = {
     (1,): "fill _foreach_add _foreach_div _foreach_mul",
     (2,): "masked_fill _index_put_impl",
     (3,): "index_fill",
-    (4,): "_fused_sgd",  # the learning rate
-    (5,): "_fused_adagrad",
+    (4,): "_fused_adagrad",  # the learning rate
+    (5,): "_fused_sgd",
     (6,): "_fused_adam _fused_adamw",
     (7, 8): "_scaled_dot_product_efficient_attention_backward",  # the dropout seed and offset
     (): "equal gcd igamma igammac lcm logaddexp logaddexp2 nextafter",
@@ -43,4 +43,4 @@ def register() -> None:
 
     # Only a GPU engine has kernels for these. Their lists may span devices.
     foreach = {family(name) for name in engine_operators() if name.startswith("_foreach_")}
-    route_families(" ".join(foreach), splits_devices=True)
+    route_families(" ".join(foreach), mixed_devices="CompositeExplicitAutograd")

@@ -8,6 +8,11 @@ from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY
 _BRIDGED = ["convolution", "_convolution", "convolution_backward", "constant_pad_nd", "mode.values"]
 # These cast to float64 as `Tensor.double()` does, and must really get it.
 _NEED_FLOAT64 = """
+    float_power.Scalar float_power.Scalar_out float_power.Tensor_Scalar
+    float_power.Tensor_Scalar_out float_power.Tensor_Tensor float_power.Tensor_Tensor_out
+    float_power_.Tensor linalg_matrix_norm linalg_matrix_norm.out linalg_matrix_norm.str_ord
+    linalg_matrix_norm.str_ord_out linalg_norm linalg_norm.ord_str linalg_norm.ord_str_out
+    linalg_norm.out
 """
 
 

@@ -6,9 +6,7 @@ The bridge also does that, unasked, wherever a half-precision kernel is missing.
 import torch
 
 from torch_npu._chips.settings import settings
-from torch_npu._ops.bridge import route, route_families, route_positions
-
-_WIDENS = {"widens_float16": True, "widens_bfloat16": True}
+from torch_npu._ops.bridge import WIDENS, route, route_families, route_positions
 
 # Up to fifty times slower than in float32, unless the CPU has instructions for the dtype.
 _SLOW = """
@@ -20,23 +18,26 @@ _SLOW = """
 # These round partial sums or intermediate values.
 _INACCURATE = """
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward
-    _batch_norm_with_update _embedding_bag_dense_backward _embedding_bag_backward _log_softmax
-    _log_softmax_backward_data _native_batch_norm_legit _upsample_bicubic2d_aa_backward
-    _upsample_bilinear2d_aa_backward _upsample_nearest_exact1d_backward
-    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward adaptive_avg_pool3d
-    adaptive_avg_pool3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward addmv
-    addr avg_pool2d_backward batch_norm_backward binary_cross_entropy binary_cross_entropy_backward
-    col2im embedding_dense_backward fractional_max_pool2d_backward fractional_max_pool3d_backward
-    grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward histc
-    index_add index_reduce linalg_cross linalg_matrix_exp logit max_pool2d_with_indices_backward
-    max_pool3d_with_indices_backward mse_loss native_batch_norm native_batch_norm_backward
-    native_layer_norm native_layer_norm_backward nll_loss2d_forward nll_loss_forward
-    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    _batch_norm_with_update _embedding_bag_backward _embedding_bag_dense_backward _log_softmax
+    _log_softmax_backward_data _native_batch_norm_legit _segment_reduce_backward
+    _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa_backward
+    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
+    _upsample_nearest_exact3d_backward adaptive_avg_pool3d adaptive_avg_pool3d_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward addmv addr avg_pool2d_backward
+    batch_norm_backward binary_cross_entropy binary_cross_entropy_backward col2im cumprod
+    embedding_dense_backward fractional_max_pool2d_backward fractional_max_pool3d_backward
+    glu_backward grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
+    histc huber_loss huber_loss_backward index_add index_reduce linalg_cross linalg_matrix_exp
+    linspace logit logspace max_pool2d_with_indices_backward max_pool3d_with_indices_backward
+    mse_loss native_batch_norm native_batch_norm_backward native_layer_norm
+    native_layer_norm_backward nll_loss2d_forward nll_loss_forward polygamma prod
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward renorm
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward scatter_add
-    scatter_reduce unfold_backward upsample_bicubic2d upsample_bicubic2d_backward
-    upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d upsample_linear1d_backward
-    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
-    upsample_trilinear3d upsample_trilinear3d_backward
+    scatter_reduce segment_reduce smooth_l1_loss smooth_l1_loss_backward unfold_backward
+    upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d upsample_bilinear2d_backward
+    upsample_linear1d upsample_linear1d_backward upsample_nearest1d_backward
+    upsample_nearest2d_backward upsample_nearest3d_backward upsample_trilinear3d
+    upsample_trilinear3d_backward
 """
 # Single overloads that do so, and composites, which have to be bridged to be widened as a whole.
 _INACCURATE_OVERLOADS = """
@@ -52,6 +53,7 @@ _FLOAT32_ARGUMENTS = {
     (5,): "_scaled_dot_product_flash_attention_for_cpu",
     (5, 8): "_scaled_dot_product_flash_attention_for_cpu_backward",
     (3, 4): "native_layer_norm_backward",
+    (9, 10): "native_batch_norm _native_batch_norm_legit",  # in their out= forms
     (5, 6): "native_batch_norm_backward batch_norm_backward",
 }
 
@@ -66,12 +68,13 @@ def register() -> None:
     if settings().engine != "cpu":
         return
     route_families(_SLOW, widens_float16=True, widens_bfloat16=not _cpu_has_bfloat16())
-    route_families(_INACCURATE, **_WIDENS)
+    route_families(_INACCURATE, **WIDENS)
     for name in _INACCURATE_OVERLOADS.split():
-        route(name, **_WIDENS)
-    route_families("add sub rsub", widens_for_scalars=True, **_WIDENS)
-    route_families("put _index_put_impl", flag_argument=3, **_WIDENS)  # when they accumulate
+        route(name, **WIDENS)
+    route_families("add sub rsub pow", widens_for_scalars=True, **WIDENS)
+    route_families("put _index_put_impl", flag_argument=3, **WIDENS)  # when they accumulate
     route_families("mm", rows_argument=0)
     route_families("addmm", rows_argument=1)
+    route("_native_batch_norm_legit.no_stats_out", float32_arguments=(7, 8))
     route_positions("float32_results", _FLOAT32_RESULTS)
     route_positions("float32_arguments", _FLOAT32_ARGUMENTS)
