@@ -26,6 +26,9 @@ __all__ = [
 ]
 
 _bootstrap.install()
+
+from torch_npu import atb as atb  # noqa: E402 (it lists operators, so they must exist)
+
 _operators = _fused.exports()
 globals().update(_operators | _DTYPE_CODES)
 __all__ += [name for name in _operators if not name.startswith("_")]

@@ -203,6 +203,9 @@ def operator(
         # The handle under `Library` skips bookkeeping that would triple the cost of a registration.
         library: Any = _libraries[namespace].m
         library.define(full_name + parenthesis + signature, "", _RANDOM_TAGS if random else _TAGS)
+        # A packet that has been looked up already does not see overloads defined after it.
+        if packet := vars(getattr(torch.ops, namespace)).get(name):
+            torch._ops._refresh_packet(packet)
         OPERATORS[qualified] = op
         if composite:
             library.impl(full_name, "CompositeImplicitAutograd", op.run_composite)
