@@ -103,15 +103,23 @@ def rms(x, gamma, epsilon):
     return torch.nn.functional.rms_norm(x.double(), gamma.shape, gamma.double(), epsilon)
 
 
-def expect(operator, results, /, *args, writes=None, **kwargs):
-    """`check` with results that are already known. `writes` maps keywords to their new values."""
+def expect(operator, results, /, *args, writes=None, opcheck=False, terms=1, **kwargs):
+    """`check` with results that are already known. `writes` maps keywords to their new values.
+
+    `opcheck="static"` spares tracing with symbolic sizes, for a form of a function that has had it.
+    """
 
     def reference(*_, **given):
         for name, value in (writes or {}).items():
             given[name].copy_(value.reshape(given[name].shape))
         return results
 
-    return check(operator, reference, *args, **kwargs)
+    if opcheck == "static":
+        inputs = to_npu((args, kwargs))
+        name = torch._C._jit_resolve_packet(operator._qualified_op_name, *inputs[0], **inputs[1])
+        tests = ("test_schema", "test_faketensor", "test_aot_dispatch_static")
+        torch.library.opcheck(getattr(operator, name), *inputs, test_utils=tests)
+    return check(operator, reference, *args, terms=terms, opcheck=opcheck is True, **kwargs)
 
 
 def refuses(operator, message, /, *args, error=RuntimeError, **kwargs):

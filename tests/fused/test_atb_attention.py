@@ -22,6 +22,7 @@ from torch_npu import atb
 from torch_npu.emulator.testing import assert_close
 
 HEADS = {"num_heads": 4, "num_kv_heads": 2, "scale_value": 0.25}
+REGISTRATIONS_CHECKED = set()
 SLOPES = -torch.rand(4, generator=torch.Generator().manual_seed(1))
 
 
@@ -29,7 +30,9 @@ def fills_out(operator, result, dtype=torch.float16, returns=False, **arguments)
     out = torch.zeros(result.shape, dtype=dtype)
     returned = result if returns else None
     expect(operator, returned, **HEADS | arguments, out=out, writes={"out": result})
-    check_registration(operator, **HEADS | arguments, out=out)
+    if operator not in REGISTRATIONS_CHECKED:
+        check_registration(operator, **HEADS | arguments, out=out)
+        REGISTRATIONS_CHECKED.add(operator)
 
 
 def prompts(dtype=torch.float16):
@@ -206,7 +209,12 @@ def test_prefix_encoder():
     operator = atb.npu_self_attention_prefix_encoder
     expect(operator, result, *inputs, opcheck=True)
     expect(
-        operator, result, *inputs, output=half(5, 4, 32), writes={"output": result}, opcheck=True
+        operator,
+        result,
+        *inputs,
+        output=half(5, 4, 32),
+        writes={"output": result},
+        opcheck="static",
     )
     refuses(operator, "kv_headnum is 3, but it must divide q_headnum", *inputs[:-1], 3)
 
@@ -223,14 +231,19 @@ def test_latent_attention():
     operator, (inputs, keys, query) = atb.npu_multi_head_latent_attention, latent_inputs(2)
     result, lse = packed_attention(query, [1, 1], *keys)
     ring = {"calc_type": "calc_type_ring"}
-    expect(operator, result, *inputs, opcheck=True)
+    expect(operator, result, *inputs, opcheck="static")
     expect(
-        operator, result, *inputs, output=half(2, 2, 512), writes={"output": result}, opcheck=True
+        operator,
+        result,
+        *inputs,
+        output=half(2, 2, 512),
+        writes={"output": result},
+        opcheck="static",
     )
     expect(operator, (result, lse[..., None]), *inputs, True, **ring, opcheck=True)
     expect(
         operator, (result, lse[..., None]), *inputs, True, **ring, output=half(2, 2, 512),
-        lse=torch.zeros(2, 2, 1), writes={"output": result, "lse": lse}, opcheck=True,
+        lse=torch.zeros(2, 2, 1), writes={"output": result, "lse": lse}, opcheck="static",
     )  # fmt: skip
     check_registration(atb._npu_multi_head_latent_attention_get_workspace, *inputs, True, **ring)
 

@@ -359,3 +359,21 @@ def test_the_generic_chip_lifts_limits():
     refuses(v1, "query has dtype float32", q, k, v, **options)
     with chips.chip("generic"):
         expect(v1, (batched(q, k, v, bottom_right(q[0], k[0]))[0], NO_LSE), q, k, v, **options)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 9), (5, 0), (1, 0)])
+def test_empty_inputs_give_zeros(queries, keys):
+    expect(v1, (torch.zeros(2, queries, 4, 32), NO_LSE), *qkv(queries, keys), **GROUPED)
+
+
+def test_a_padding_request_with_no_keys_in_inference_mode():
+    q, cache = half(2, 4, 32), half(1, 16, 64)
+    with torch.inference_mode():
+        out = to_npu([half(2, 4, 32), half(1)])
+        v1.out(
+            *to_npu([q, cache, cache]), **GROUPED | {"input_layout": "TND"}, block_size=16,
+            block_table=torch.tensor([[0], [-1]]).int().npu(), actual_seq_lengths=[1, 2],
+            actual_seq_lengths_kv=[9, 0], out=out,
+        )  # fmt: skip
+    keys = cache[0, :9].view(9, 2, 32)
+    assert_close(out[0], torch.cat([attention(q[:1], keys, keys, 0.25)[0], 0 * q[1:]]))

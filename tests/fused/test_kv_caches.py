@@ -102,3 +102,17 @@ def test_gather(cumulative):
     if cumulative:
         check_registration(atb.npu_paged_cache_load, *inputs, **options)
         check_registration(atb.npu_paged_cache_load, *inputs, **blanks, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32])
+def test_unsigned_caches(dtype):
+    tokens, cache = torch.arange(8).view(2, 1, 4), torch.zeros(2, 2, 1, 4, dtype=dtype)
+    inputs = to_npu([tokens.to(dtype), tokens.to(dtype), cache, cache, int32([3, -1])])
+    torch_npu.npu_scatter_pa_kv_cache(*inputs, cache_mode="Norm")
+    assert inputs[2].cpu().long().equal(with_tokens(cache, [3, -1], tokens))
+
+
+def test_a_step_with_no_tokens_writes_nothing():
+    tokens, caches, _ = writing()
+    nothing = {name: x[:0] for name, x in tokens.items()}
+    expect(torch_npu._npu_reshape_and_cache, None, **nothing, **caches, slot_indices=SLOTS[:0])

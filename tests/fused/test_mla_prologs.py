@@ -118,6 +118,7 @@ def test_prolog_v3(generic, weights):
     }
     given |= {"opcheck": weights == 2, "terms": 48}
     expect(torch_npu.npu_mla_prolog_v3, results, **given, writes=writes)
+    given["opcheck"] = given["opcheck"] and "static"
     expect(torch_npu.npu_mla_prolog_v3_functional, [*results, *writes.values()], **given)
 
 
@@ -145,7 +146,7 @@ def test_prolog_with_caches_quantised_by_channel(generic):
     writes = written(given, saturate(key * scales[0]), saturate(key_rope * scales[1]))
     expect(
         torch_npu.npu_mla_prolog, [query, rope, *writes.values()], **given, writes=writes,
-        quant_scale_ckv=scales[0], quant_scale_ckr=scales[1], terms=48, opcheck=True,
+        quant_scale_ckv=scales[0], quant_scale_ckr=scales[1], terms=48, opcheck="static",
     )  # fmt: skip
 
 
@@ -156,7 +157,7 @@ def test_prolog_with_an_int8_query(generic):
     writes = written(given, saturate(key * 20), key_rope)
     expect(
         torch_npu.npu_mla_prolog_v2, [query, rope * 20 / scales, *writes.values(), scales], **given,
-        quant_scale_ckv=torch.full((1, 32), 20.0), writes=writes, opcheck=True,
+        quant_scale_ckv=torch.full((1, 32), 20.0), writes=writes, opcheck="static",
     )  # fmt: skip
 
 
@@ -222,6 +223,7 @@ def test_atb_preprocess(generic, static):
     }
     operator, options = torch_npu.atb.npu_mla_preprocess, {"terms": 64, "opcheck": static}
     found = expect(operator, list(writes.values()), **given, **options)
+    options["opcheck"] = static and "static"
     given |= {"q_out0": torch.zeros_like(found[0], device="cpu"), "q_out1": half(4, 2, 16)}
     given |= {"kv_cache_out0": given["kv_cache"], "kv_cache_out1": given["kv_cache_rope"]}
     expect(operator, list(writes.values()), **given, **options, writes=writes)

@@ -155,6 +155,7 @@ def test_kv_rmsnorm_rope_cache(mode, quantised):
     options["opcheck"] = mode == "PA_NZ" and quantised
     name = "npu_kv_rmsnorm_rope_cache"
     expect(getattr(torch_npu, name), [*writes.values(), *parts], *inputs, **options, writes=writes)
+    options["opcheck"] = options["opcheck"] and "static"
     expect(getattr(torch_npu, f"{name}_v2"), parts, *inputs, **options, writes=writes)
     expect(
         getattr(torch_npu, f"{name}_v2_functional"), [*parts, *writes.values()], *inputs, **options
@@ -203,6 +204,7 @@ def test_qkv_rms_norm_rope_cache():
     }  # fmt: skip
     results = [q.flatten(1), k.flatten(1), qkv[:, 3]]
     expect(torch_npu.npu_qkv_rms_norm_rope_cache, results, *inputs, **options, writes=writes)
+    options["opcheck"] = "static"
     functional = torch_npu.npu_qkv_rms_norm_rope_cache_functional
     expect(functional, [*results, *writes.values()], *inputs, **options)
     options |= {"is_output_qkv": False, "opcheck": False}

@@ -29,9 +29,13 @@ def operator_with_hidden_writes(
     `results(arguments, *new_tensors)` then gives what the vendor returns.
     """
     name, _, rest = schema.rpartition("::")[2].partition("(")
-    declared = rest.rpartition(") ->")[0]
-    for letter, argument in zip("abcd", written, strict=False):
-        declared = re.sub(rf"Tensor((\[\])? {argument})\b", rf"Tensor({letter}!)\1", declared)
+    letters = dict(zip(written, "abcd", strict=False))
+    declared = ", ".join(
+        parameter.replace("Tensor", f"Tensor({letters[last]}!)")
+        if (last := parameter.rpartition(" ")[2]) in letters
+        else parameter
+        for parameter in rest.rpartition(") ->")[0].split(", ")
+    )
     twin = f"{DECLARED_NAMESPACE}::{name}"
     missing = options.pop("missing", "")
     exported_as = options.pop("exported_as", None)

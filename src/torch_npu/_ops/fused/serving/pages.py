@@ -14,6 +14,9 @@ from torch_npu._formats import Format, storage
 from torch_npu._ops.fused import checks
 from torch_npu._ops.fused.serving import core
 
+# PyTorch cannot assign to these by index.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
+
 
 def tokens_first(cache: Tensor) -> Tensor:
     """The pages of a cache whose block size is its last size but one: heads first, or NZ."""
@@ -73,9 +76,10 @@ def write(name: str, pages: Tensor, slots: tuple[str, Tensor], tokens: Tensor) -
     )
     if not checks.has_values(pages):
         return
-    kept = positions >= 0
-    tokens = tokens.reshape(len(kept), *pages.shape[2:])[kept].to(pages.dtype)
-    positions = positions[kept]
+    kept, tokens = positions >= 0, tokens.to(pages.dtype)
+    if signed := _SIGNED.get(pages.dtype):
+        pages, tokens = pages.view(signed), tokens.view(signed)
+    tokens, positions = tokens.reshape(len(kept), *pages.shape[2:])[kept], positions[kept]
     require_within(slots_name, positions, 0, count * block_size - 1)
     blocks, offsets = positions // block_size, positions % block_size
     if not is_nz(pages):
