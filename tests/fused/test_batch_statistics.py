@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import torch_npu
-from fused.harness import FLOATS, check
+from fused.harness import FLOATS, check, check_registration
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -26,7 +26,9 @@ def test_statistics_gathered_from_devices():
 
     sums, squares = (torch.stack([(part**n).sum(0) for part in parts]) for n in (1, 2))
     args = parts[0], sums, squares, torch.randn(3), torch.rand(3), 0.1, 1e-3, torch.tensor([4, 7])
-    check(torch_npu.batch_norm_gather_stats_update, reference, *args, opcheck=True)
+    check(torch_npu.batch_norm_gather_stats_update, reference, *args)
+    # The vendor's schema hides the writes, so it forwards to a twin that declares them.
+    check_registration(torch.ops._npu_declared.batch_norm_gather_stats_update, *args)
 
 
 @pytest.mark.parametrize("kind", [0, 1])

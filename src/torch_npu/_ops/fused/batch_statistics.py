@@ -6,6 +6,7 @@ from torch import Tensor
 from torch_npu._ops.fused import checks
 from torch_npu._ops.fused.precision import wide
 from torch_npu._ops.fused.registry import operator
+from torch_npu._ops.fused.variants import operator_with_hidden_writes
 
 
 def _channels(x: Tensor) -> int:
@@ -21,12 +22,13 @@ def channel_sums(x: Tensor, _reserved: float) -> tuple[Tensor, Tensor]:
     return x.sum(dims), x.square().sum(dims)
 
 
-# The vendor's schema does not mark the running statistics as written, so a compiler may drop the
-# write. This one does.
-@operator(
+@operator_with_hidden_writes(
     "batch_norm_gather_stats_update(Tensor input, Tensor mean, Tensor invstd, "
-    "Tensor(a!)? running_mean, Tensor(b!)? running_var, float momentum, float eps, Tensor counts)"
-    " -> (Tensor, Tensor)"
+    "Tensor? running_mean, Tensor? running_var, float momentum, float eps, Tensor counts)"
+    " -> (Tensor, Tensor)",
+    written=["running_mean", "running_var"],
+    new_results=2,
+    results=lambda _arguments, *statistics: statistics,
 )
 def gather_statistics(
     x: Tensor, sums: Tensor, squares: Tensor, running_mean: Tensor | None,
