@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
+import chips
 from torch_npu.emulator.testing import assert_close
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -52,6 +53,22 @@ def check(operator, reference, *args, terms=1, opcheck=False, **kwargs):
     if opcheck:
         check_registration(operator, *args, static=opcheck == "static", **kwargs)
     return results
+
+
+def check_rounded_and_exact(operator, reference, *args, opcheck=True, **kwargs):
+    """For operators that take only half precision, and whose gradients start from rounded results.
+
+    Give float32 tensors. Results are checked in float16, and gradients in float32, which takes the
+    generic chip.
+    """
+
+    def halve(tensor):
+        return tensor.detach().half() if tensor.is_floating_point() else tensor
+
+    rounded = pytree.tree_map_only(torch.Tensor, halve, (args, kwargs))
+    check(operator, reference, *rounded[0], **rounded[1])
+    with chips.chip("generic"):
+        check(operator, reference, *args, opcheck=opcheck, **kwargs)
 
 
 def check_registration(operator, *args, static=False, **kwargs):

@@ -291,6 +291,25 @@ def test_v3_takes_lengths_as_cpu_tensors():
     check(run, each_sequence(), *packed_qkv())
 
 
+def test_v3_writes_into_given_tensors():
+    def same_through_out(operator, names, *args, **options):
+        expected = operator(*args, **options)
+        blanks = [args[0].new_empty(0) if t is None else torch.ones_like(t) for t in expected]
+        operator.out(*args, **options, **dict(zip(names.split(), blanks, strict=True)))
+        assert all(t is None or torch.equal(t, b) for t, b in zip(expected, blanks, strict=True))
+        return expected
+
+    tensors = to_npu([tensor.detach() for tensor in qkv()])
+    names = "attention_score softmax_max softmax_sum softmax_out seed offset"
+    out, maximum, total, *_ = same_through_out(
+        torch_npu.npu_fusion_attention_v3, names, *tensors, 4, "BNSD"
+    )
+    same_through_out(
+        torch_npu.npu_fusion_attention_grad_v3, "dq dk dv dpse dsink", *tensors, out, 4, "BNSD",
+        attention_in=out, softmax_max=maximum, softmax_sum=total,
+    )  # fmt: skip
+
+
 @pytest.mark.parametrize("version", ["", "_v2", "_v3"])
 def test_registration(version):
     operator = getattr(torch_npu, f"npu_fusion_attention{version}")

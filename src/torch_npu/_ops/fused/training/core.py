@@ -128,6 +128,23 @@ def backward(
     return dq.mul_(pattern.scale), dk.mul_(pattern.scale), dv
 
 
+def probabilities(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[slice, Tensor]]:
+    """The softmax for all keys, a group of rows at a time. It leaves out any sink and dropout."""
+    batches, heads, columns = (slice(0, size) for size in (*q.shape[:2], k.shape[2]))
+    for rows in row_slices(q.shape[2], q.shape[0] * q.shape[1] * k.shape[2]):
+        scores = _scores(q[:, :, rows], k, Block(batches, heads, rows, columns), pattern)
+        yield rows, scores.softmax(-1).masked_fill_(scores == -math.inf, 0)
+
+
+def slices(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def row_slices(rows: int, scores_per_row: int) -> list[slice]:
+    """Groups of rows whose scores take about 16 MB."""
+    return slices(rows, max((1 << 22) // max(scores_per_row, 1), 1))
+
+
 def sink_gradient(dout: Tensor, result: Result, sink: Tensor) -> Tensor:
     share = (sink[:, None, None] - result.maximum).exp() / result.total
     return -(share * dout * result.out).sum((0, 2, 3))
@@ -166,17 +183,13 @@ def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[Block, tup
     head_step = min(kv_heads, max(budget // row_step, 1))
     batch_step = max(budget // (row_step * kv_heads), 1)
     for batch, head, row in itertools.product(
-        _slices(batches, batch_step), _slices(kv_heads, head_step), _slices(rows, row_step)
+        slices(batches, batch_step), slices(kv_heads, head_step), slices(rows, row_step)
     ):
         first = 0 if pattern.prefix else max(row.start - pattern.before, 0)
         seen = slice(first, min(max(row.stop + pattern.after, pattern.prefix), columns))
         if seen.start < seen.stop:
             heads = slice(head.start * group, head.stop * group)
             yield Block(batch, heads, row, seen), (batch, head, seen)
-
-
-def _slices(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _scores(q: Tensor, k: Tensor, block: Block, pattern: Pattern) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
-from torch_npu._ops.fused import checks
+from torch_npu._ops.fused import checks, variants
 from torch_npu._ops.fused.dropout_masks import draw_seed_and_offset
 from torch_npu._ops.fused.gradients import Call, Gradient, named
-from torch_npu._ops.fused.registry import OPERATORS, operator
+from torch_npu._ops.fused.registry import OPERATORS, Function, operator
 from torch_npu._ops.fused.training.fusion import FusionAttention
 
 _QKV = "Tensor query, Tensor key, Tensor value"
@@ -39,12 +39,24 @@ _FORWARD_END = (
     " -> (Tensor, Tensor, Tensor, Tensor, int, int, int)"
 )
 _BACKWARD_START = f"{_QKV}, Tensor dy, {_LAYOUT}, *, {_MASKS}, {_SAVED}"
+_FORWARD_V3 = f"{_QKV}, {_LAYOUT}, {_MASKS}, float scale=1., {_WINDOW}, {_LENGTHS_V3}, {_SINK}"
+_BACKWARD_V3 = (
+    f"{_BACKWARD_START}, float scale_value=1., {_WINDOW}, Tensor? seed=None, Tensor? offset=None, "
+    f"{_LENGTHS_V3}, {_SINK}"
+)
 _FIVE_TENSORS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
 _HOST_LENGTHS = ["actual_seq_qlen", "actual_seq_kvlen"]
 
 _NEW_NAMES = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
-# Settings for the chip's scheduling and precision, a reserved tensor, and a count that we know.
-_WITHOUT_EFFECT = {"inner_precise", "gen_mask_parallel", "sync", "softmax_in", "numels"}
+# Settings for the chip's scheduling and precision, a reserved tensor, a known count, scratch space.
+_WITHOUT_EFFECT = {
+    "inner_precise",
+    "gen_mask_parallel",
+    "sync",
+    "softmax_in",
+    "numels",
+    "workspace",
+}
 _GRADIENTS = "query key value pse sink"
 _GRADIENTS_V2 = "query key value pse query_rope key_rope sink"
 _MISSING = (
@@ -125,8 +137,7 @@ def fusion_attention(**arguments: Any) -> tuple[Any, ...]:
 
 
 @operator(
-    f"npu_fusion_attention_v3({_QKV}, {_LAYOUT}, {_MASKS}, float scale=1., {_WINDOW}, "
-    f"{_LENGTHS_V3}, {_SINK}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"npu_fusion_attention_v3({_FORWARD_V3}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     gradient=_through("npu_fusion_attention_grad_v3", _GRADIENTS),
     random=True,
     host_arguments=_HOST_LENGTHS,
@@ -144,8 +155,7 @@ def fusion_attention_v3(**arguments: Any) -> tuple[Tensor, ...]:
     f"int numels=0, {_LENGTHS}, {_SINK}) -> {_FIVE_TENSORS}"
 )
 @operator(
-    f"npu_fusion_attention_grad_v3({_BACKWARD_START}, float scale_value=1., {_WINDOW}, "
-    f"Tensor? seed=None, Tensor? offset=None, {_LENGTHS_V3}, {_SINK}) -> {_FIVE_TENSORS}",
+    f"npu_fusion_attention_grad_v3({_BACKWARD_V3}) -> {_FIVE_TENSORS}",
     host_arguments=[*_HOST_LENGTHS, "seed", "offset"],
 )
 def fusion_attention_grad(**arguments: Any) -> tuple[Tensor | None, ...]:
@@ -159,3 +169,28 @@ def fusion_attention_grad(**arguments: Any) -> tuple[Tensor | None, ...]:
 )
 def fusion_attention_grad_v2(**arguments: Any) -> tuple[Tensor | None, ...]:
     return _run_backward(_GRADIENTS_V2, arguments)
+
+
+def _register_out(name: str, inputs: str, function: Function, outputs: str, **options: Any) -> None:
+    """The form that graph capture uses. It writes into the caller's tensors."""
+    types = {
+        output: f"Tensor({letter}!)"
+        for output, letter in zip(outputs.split(), "abcdef", strict=False)
+    }
+    targets = ", ".join(f"{kind} {output}" for output, kind in types.items())
+    workspace = "Tensor? workspace=None" + ("" if "*" in inputs else ", *")
+    schema = f"{name}.out({inputs.replace('SymInt', 'int')}, {workspace}, {targets})"
+    operator(f"{schema} -> ({', '.join(types.values())})", **options)(
+        variants.into(function, *types)
+    )
+
+
+_register_out(
+    "npu_fusion_attention_v3", _FORWARD_V3, fusion_attention_v3,
+    "attention_score softmax_max softmax_sum softmax_out seed offset",
+    random=True, host_arguments=[*_HOST_LENGTHS, "seed", "offset"],
+)  # fmt: skip
+_register_out(
+    "npu_fusion_attention_grad_v3", _BACKWARD_V3, fusion_attention_grad, "dq dk dv dpse dsink",
+    host_arguments=[*_HOST_LENGTHS, "seed", "offset"],
+)  # fmt: skip

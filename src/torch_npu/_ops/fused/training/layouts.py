@@ -50,8 +50,18 @@ def by_head(name: str, x: Tensor, layout: str, heads: int = 0) -> Tensor:
     return x.permute([layout.index(axis) for axis in "BNSD"])
 
 
+def all_by_head(layout: str, **tensors: Tensor) -> list[Tensor]:
+    return [by_head(name, tensor, layout) for name, tensor in tensors.items()]
+
+
+def from_heads(x: Tensor, layout: str) -> Tensor:
+    """The inverse of `by_head`."""
+    axes = layout.replace("H", "ND").replace("T", "BS")
+    return x.permute(["BNSD".index(axis) for axis in axes]).reshape(shape_in(layout, x.shape))
+
+
 def shape_in(layout: str, sizes: Sequence[int]) -> list[int]:
-    """The inverse of `by_head`, for a shape."""
+    """The shape that `from_heads` gives."""
     b, n, s, d = sizes
     return [{"B": b, "N": n, "S": s, "T": s, "D": d, "H": n * d}[axis] for axis in layout]
 
@@ -88,6 +98,18 @@ def packed_spans(q: Tensor, k: Tensor, **ends: Sequence[int] | None) -> list[Spa
     rows, columns = sequences(q_name, q_ends, q.shape[2]), sequences(k_name, k_ends, k.shape[2])
     checks.require(len(rows) == len(columns), f"{q_name} and {k_name} must be equally long.")
     return [Span(slice(0, 1), *pair) for pair in zip(rows, columns, strict=True)]
+
+
+def padded_spans(q: Tensor, k: Tensor, **lengths: Sequence[int] | None) -> list[Span]:
+    """A span for each batch. `lengths` are the queries' and the keys', and None means full."""
+    used = []
+    for (name, given), x in zip(lengths.items(), (q, k), strict=True):
+        checks.require(
+            not given or (len(given) == len(x) and all(0 <= n <= x.shape[2] for n in given)),
+            f"{name} is {given}, but it must hold {len(x)} lengths from 0 to {x.shape[2]}.",
+        )
+        used.append([slice(0, length) for length in given or [x.shape[2]] * len(x)])
+    return [Span(slice(b, b + 1), *pair) for b, pair in enumerate(zip(*used, strict=True))]
 
 
 def statistics_of(span: Span, statistics: Tensor, heads_first: bool = True) -> Tensor:
