@@ -79,7 +79,6 @@ def latent_attention_with_lse(
     checks.limit_choice("the last size of q_nope", q_nope.shape[2], [512])
     checks.limit_choice("the last size of q_rope", q_rope.shape[2], [64])
     checks.limit_range("the block size", latent.shape[1], 1, 128)
-    checks.limit(not quantised or q_headnum != 128, "'int8_nzcache' cannot go with 128 heads")
     batch = q_nope.shape[0] if counts is None else len(counts)
     lengths = batches.lengths_of("context_lens", given["context_lens"], batch)
     checks.limit_range("the length of context_lens", len(lengths), 0, 8192)
@@ -160,7 +159,7 @@ def ring_mla(*, seqlen: Tensor, head_num: int, **given: Any) -> tuple[Tensor, Te
     masking = batches.unmasked
     if given["mask_type"] == "mask_type_triu":
         masking = batches.causal
-        checks.limit(given["mask"].shape == (512, 512), "mask must have the shape (512, 512)")
+        checks.limit(given["mask"].shape[-2:] == (512, 512), "mask must be 512 by 512")
         core.check_triangle("mask", given["mask"])
     counts, lengths = (batches.lengths_of("seqlen", row) for row in seqlen.expand(2, -1))
 
