@@ -1,0 +1,47 @@
+"""Operators that a GPU engine leaves to the CPU, as the chip does.
+
+The vendor has no kernel for these, so a user gets LAPACK's answer. A GPU's differs in more than
+rounding: in the signs of eigenvectors, in pivots, and in which least-squares drivers exist.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_npu._chips.settings import settings
+from torch_npu._ops.bridge import engine_operators, family, route
+from torch_npu._ops.library import PYTHON_KERNEL_KEY, aten
+
+_FAMILIES = """
+    _cholesky_solve_helper _linalg_det _linalg_eigh _linalg_eigvals _linalg_solve_ex _logcumsumexp
+    cholesky_inverse geqrf linalg_eig linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
+    linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
+    ormqr
+"""
+
+
+def _call_on_host(name: str, *args: Any, **outputs_and_options: Any) -> Any:
+    base, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, base), overload or "default")
+    device = next(t.device for t in args if isinstance(t, torch.Tensor))
+    moved = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, outputs_and_options))
+    results = op(*moved[0], **moved[1])
+    originals = {id(moved[1][key]): given for key, given in outputs_and_options.items()}
+
+    def bring_back(result: torch.Tensor) -> torch.Tensor:
+        out = originals.get(id(result))
+        return result.to(device) if out is None else out.resize_as_(result).copy_(result)
+
+    return pytree.tree_map_only(torch.Tensor, bring_back, results)
+
+
+def register() -> None:
+    if settings().engine == "cpu":
+        return
+    families = set(_FAMILIES.split())
+    for name in engine_operators():
+        if family(name) in families:
+            aten.impl(name, functools.partial(_call_on_host, name), PYTHON_KERNEL_KEY)
+            route(name, python_kernel=True)
