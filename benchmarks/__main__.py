@@ -15,7 +15,7 @@ if any(os.environ.get(name) != value for name, value in WARM_HEAP.items()):
 
 import torch._functorch.config  # noqa: E402
 
-from benchmarks import families, formats, models, overhead  # noqa: E402
+from benchmarks import families, formats, gpu, models, overhead  # noqa: E402
 from benchmarks.timing import ENGINE, Row  # noqa: E402
 
 SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
@@ -27,10 +27,10 @@ SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
         "decoding": models.decoding,
     },
     "cuda": {
-        "families": lambda: families.run(inductor=False, calls=20),
-        "large-families": lambda: families.run(batch=1024, inductor=False, calls=5),
+        "families": lambda: gpu.five_families(batch=64, calls=50),
+        "large-families": lambda: gpu.five_families(batch=2048, calls=5),
         "packing": lambda: formats.packing(scale=16),
-        "training": models.large_training,
+        "training": gpu.training,
     },
 }
 
@@ -71,4 +71,5 @@ def main() -> None:
             csv.writer(file, lineterminator="\n").writerows(table)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from benchmarks.timing import DTYPES, ENGINE, Row, Run, best_times, check, dtype_name, passes
 
+SHAPE = (64, 64, 56, 56)
 Family = tuple[Callable[..., torch.Tensor], list[torch.Tensor]]
 
 
@@ -33,29 +34,28 @@ def streams(shape: tuple[int, ...], dtype: torch.dtype) -> dict[int, Run]:
     return {1: c.zero_, 2: lambda: torch.neg(a, out=c), 3: lambda: torch.add(a, b, out=c)}
 
 
-def run(batch: int = 64, inductor: bool = True, calls: int = 1) -> Iterator[Row]:
-    shape = (batch, 64, 56, 56)
+def tensors_touched(family: str, direction: str) -> int:
+    return 1 if family == "affine_grid" else 2 + (direction == "backward")
+
+
+def check_direction(case: str, ours: Run, exact: Run) -> None:
+    if case != "bce backward float16":  # the gradient of so long a mean underflows
+        check(case, ours(), exact())
+
+
+def run() -> Iterator[Row]:
     for dtype in DTYPES:
-        stream = streams(shape, dtype)
-        for name, (function, inputs) in families(shape, dtype).items():
+        stream = streams(SHAPE, dtype)
+        for name, (function, inputs) in families(SHAPE, dtype).items():
+            torch.compiler.reset()
             runs = {
                 "npu": passes(function, inputs, "npu"),
-                "aten": passes(function, inputs, ENGINE),
+                "aten": passes(function, inputs, "cpu"),
+                "inductor": passes(torch.compile(function), inputs, "cpu"),
             }
-            exact = passes(function, [t.float() for t in inputs], ENGINE)
-            if inductor:
-                torch.compiler.reset()
-                runs["inductor"] = passes(torch.compile(function), inputs, ENGINE)
-            for direction in exact:
+            for direction, exact in passes(function, [t.float() for t in inputs], "cpu").items():
                 case = f"{name} {direction} {dtype_name(dtype)}"
-                if case != "bce backward float16":  # its mean's gradient underflows
-                    check(case, runs["npu"][direction](), exact[direction]())
-                touched = 1 if name == "affine_grid" else 2 + (direction == "backward")
+                check_direction(case, runs["npu"][direction], exact)
                 contenders = {who: both[direction] for who, both in runs.items()}
-                if ENGINE == "cpu":
-                    yield Row(case, best_times(contenders | {"limit": stream[touched]}, 5, calls))
-                else:  # the limit is a device copy's bandwidth
-                    source, target = (torch.empty(shape, dtype=dtype, device=ENGINE) for _ in "ab")
-                    contenders["limit"] = lambda a=target, b=source: a.copy_(b)
-                    seconds = best_times(contenders, 5, calls)
-                    yield Row(case, seconds | {"limit": seconds["limit"] * touched / 2})
+                contenders["limit"] = stream[tensors_touched(name, direction)]
+                yield Row(case, best_times(contenders))

@@ -49,17 +49,6 @@ def training() -> Iterator[Row]:
             yield compare(f"{name} step {dtype_name(dtype)}", steps)
 
 
-def large_training() -> Iterator[Row]:
-    with torch.device(ENGINE):
-        model = networks.Llama(networks.SIZE_1B).bfloat16()
-    tokens = torch.randint(networks.SIZE_1B.vocabulary, (2, 2048))
-    steps = {
-        who: training_step(model, tokens, tokens.roll(-1), device, torch.bfloat16)
-        for who, device in [("npu", "npu"), ("aten", ENGINE)]
-    }
-    yield compare("llama 1B step bfloat16", steps)
-
-
 def decoding() -> Iterator[Row]:
     model = networks.Llama(networks.SIZE_135M).bfloat16()
 

@@ -1,15 +1,14 @@
 """Times contenders side by side."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 
-import torch_npu
-from torch_npu._chips.settings import settings
-
-ENGINE = settings().engine  # the device that stock PyTorch runs on
+# Where stock PyTorch runs. The GPU's peer process uses this module without the emulator.
+ENGINE = os.environ.get("NPU_EMULATOR_ENGINE", "").strip().lower() or "cpu"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 Run = Callable[[], object]
 
@@ -24,11 +23,11 @@ def best_times(contenders: Mapping[str, Run], rounds: int = 5, calls: int = 1) -
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, run in contenders.items():
-            torch_npu.npu.synchronize()
+            torch.accelerator.synchronize()
             started = time.perf_counter()
             for _ in range(calls):
                 run()
-            torch_npu.npu.synchronize()
+            torch.accelerator.synchronize()
             best[name] = min(best[name], (time.perf_counter() - started) / calls)
     return best
 

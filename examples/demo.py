@@ -32,7 +32,11 @@ class SpatialTransformer(nn.Module):
         super().__init__()
         self.denoise = nn.Threshold(0.2, 0.0)
         self.locate = nn.Sequential(
-            nn.AvgPool2d(8), nn.Flatten(), nn.Linear((SIZE // 8) ** 2, 32), nn.SiLU(), nn.Linear(32, 6)
+            nn.AvgPool2d(8),
+            nn.Flatten(),
+            nn.Linear((SIZE // 8) ** 2, 32),
+            nn.SiLU(),
+            nn.Linear(32, 6),
         )
         self.classify = nn.Sequential(
             nn.Conv2d(1, 16, 5, stride=2, padding=2),
@@ -52,7 +56,9 @@ class SpatialTransformer(nn.Module):
         return self.classify(F.grid_sample(images, grid, align_corners=False)).sigmoid()
 
 
-def train(model: nn.Module, batches: list[tuple[Tensor, Tensor]], device: str) -> tuple[Tensor, float]:
+def train(
+    model: nn.Module, batches: list[tuple[Tensor, Tensor]], device: str
+) -> tuple[Tensor, float]:
     """Return each step's loss, and the median time of a step."""
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     losses, times = [], []
@@ -76,7 +82,7 @@ def main() -> None:
     on_npu = copy.deepcopy(on_cpu).npu()
     filters = torch_npu.npu_format_cast_(on_npu.classify[0].weight, torch_npu.Format.FRACTAL_Z)
 
-    print(f"Training for {len(batches)} steps on an emulated {torch.npu.get_device_name()}, then on the CPU.")
+    print(f"Training on an emulated {torch.npu.get_device_name()}, then on the CPU.")
     npu_losses, npu_time = train(on_npu, batches, "npu")
     cpu_losses, cpu_time = train(on_cpu, batches, "cpu")
     print(f"\n{'step':>6}{'npu loss':>12}{'cpu loss':>12}")

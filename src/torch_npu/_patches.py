@@ -1,6 +1,7 @@
 """Every patch to PyTorch's private parts. Each has its reason here and a test in test_patches."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,13 @@ import torch
 from torch_npu._core import native
 from torch_npu._formats import storage
 from torch_npu.utils._module import cast_weight
+
+_NO_STREAM_ASSERTION = re.compile(r"opt_\w+_stream.* INTERNAL ASSERT FAILED")
+_ONE_ACCELERATOR = (
+    "PyTorch runs autograd for one accelerator in a process, and here that is npu, so a backward "
+    "through another one's tensors cannot work. Move them to npu, or run without the emulator: "
+    "set TORCH_DEVICE_BACKEND_AUTOLOAD=0 and do not import torch_npu."
+)
 
 
 def apply() -> None:
@@ -24,14 +32,25 @@ def _run_backward_on_the_calling_thread() -> None:
 
     It starts one for each device at the first backward, even one on the CPU. So they are started
     while no npu is visible, and every backward does its own work.
+
+    This is also the one place that knows of a `vmap` around a backward. PyTorch's batching rule
+    for PReLU cannot take a weight gradient that is summed already, so our kernels stand aside.
     """
     start_threads = functools.cache(native.start_autograd_without_devices)
 
     class CallingThreadEngine(torch._C._ImperativeEngine):
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             start_threads()
-            with torch.autograd.set_multithreading_enabled(False):
-                return super().run_backward(*args, **kwargs)
+            outer = native.suspend_kernels(torch._C._are_functorch_transforms_active())
+            try:
+                with torch.autograd.set_multithreading_enabled(False):
+                    return super().run_backward(*args, **kwargs)
+            except RuntimeError as error:
+                if _NO_STREAM_ASSERTION.search(str(error)):
+                    raise RuntimeError(_ONE_ACCELERATOR) from error
+                raise
+            finally:
+                native.suspend_kernels(outer)
 
     torch.autograd.Variable._execution_engine = CallingThreadEngine()
 

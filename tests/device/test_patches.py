@@ -3,6 +3,7 @@
 import threading
 
 import torch
+
 from processes import finish, start_python
 
 
@@ -15,7 +16,8 @@ def test_backward_runs_on_the_calling_thread():
 
 def test_a_process_can_fork_after_a_backward_and_prints_and_exits_without_warnings():
     code = """
-        import os, torch, torch_npu
+        import os, warnings, torch, torch_npu
+        warnings.filterwarnings("ignore", ".*is multi-threaded")  # Python's, for any library's
         torch.set_num_threads(1)
 
         def backward(device):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import finish, run_python, start_python
 
 import torch_npu
+from processes import finish, run_python, start_python
 from torch_npu._build import cache, compiler
 from torch_npu._chips.settings import settings
 

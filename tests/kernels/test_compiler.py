@@ -6,12 +6,13 @@ import platform
 
 import pytest
 import torch
-from processes import run_python
 
-from torch_npu._kernels import cpu
+from processes import run_python
+from torch_npu._kernels import cpu, cuda, cuda_loops
 from torch_npu._kernels.geometry import Operand
 from torch_npu._kernels.plan import Plan
 from torch_npu._kernels.tracing import trace
+from torch_npu._ops.families import binary_cross_entropy
 
 
 def convert(source, dtype):
@@ -65,6 +66,18 @@ def test_a_warm_cache_needs_no_llvm():
     code = """
         import sys, torch, torch_npu
         torch.nn.functional.silu(torch.ones(64).npu())
-        print(torch_npu._ops.families.planned.launchers["silu"].runs, "llvmlite.binding" in sys.modules)
+        runs = torch_npu._ops.families.planned.launchers["silu"].runs
+        print(runs, "llvmlite.binding" in sys.modules)
     """
     assert run_python(code).split() == ["1", "False"]
+
+
+def test_gpu_kernels_compile_without_a_gpu(monkeypatch):
+    listings = []
+    monkeypatch.setattr(
+        cuda, "load", lambda spec, _: listings.append(cuda_loops.ptx(spec, 90)) or 0
+    )
+    p, target = (Operand(slot, torch.bfloat16, (4096,), (1,)) for slot in range(2))
+    binary_cross_entropy._plan(Plan(torch.device("cuda"), 4), p, target, None, 1)
+    assert "lg2.approx" in listings[0] and "shfl.sync" in listings[0]
+    assert ".v4." in listings[0] or ".v2.b64" in listings[0]  # 16-byte loads

@@ -6,11 +6,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from chips import chip
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_npu
+from chips import chip
 from torch_npu._ops.families.planned import launchers
 from torch_npu.emulator.testing import assert_close, assert_matches_cpu
 

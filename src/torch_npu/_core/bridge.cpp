@@ -3,7 +3,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/CPUFallback.h>
-#include <torch/csrc/autograd/forward_grad.h>
 
 #include "aliases.h"
 #include "compound.h"
@@ -110,8 +109,7 @@ class Crossing {
   }
 
   bool run_our_kernel() {
-    // Forward-mode formulas assume the shapes that ATen's backward kernels return.
-    if (!route_.launcher || torch::autograd::ForwardADLevel::try_get_by_idx(0)) return false;
+    if (!route_.launcher || kernels_suspended()) return false;
     auto plan = route_.launcher->plan(arguments(), device_);
     if (!plan) return false;
     for (size_t i = 0; i < count_; ++i) {

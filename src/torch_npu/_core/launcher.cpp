@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <dlfcn.h>
+#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "factories.h"
@@ -84,6 +85,7 @@ void launch_on_cuda(const Plan::Launch& launch, Words& words, c10::DeviceIndex d
 }
 
 std::shared_ptr<Launcher>& copy_launcher = *new std::shared_ptr<Launcher>;
+thread_local bool suspended_here = false;
 
 }  // namespace
 
@@ -161,6 +163,12 @@ c10::SmallVector<at::Tensor, 2> Launcher::run(const Plan& plan, at::ArrayRef<c10
   for (auto slot : plan.results) results.push_back(std::move(tensors[slot]));
   return results;
 }
+
+bool kernels_suspended() {
+  return suspended_here || torch::autograd::ForwardADLevel::try_get_by_idx(0);
+}
+
+bool suspend_kernels(bool suspended) { return std::exchange(suspended_here, suspended); }
 
 void set_copy_launcher(std::shared_ptr<Launcher> launcher) { copy_launcher = std::move(launcher); }
 

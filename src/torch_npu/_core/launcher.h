@@ -49,6 +49,11 @@ class Launcher {
   std::atomic<int64_t> runs_{0};
 };
 
+// Forward-mode and batching rules assume the shapes that ATen's backward kernels return.
+bool kernels_suspended();
+// Leaves this thread's operators to ATen, or stops doing so. Returns the earlier setting.
+bool suspend_kernels(bool suspended);
+
 void set_copy_launcher(std::shared_ptr<Launcher> launcher);
 // Between engine tensors of one dtype and shape.
 void strided_copy(const at::Tensor& to, const at::Tensor& from, c10::DeviceIndex device);

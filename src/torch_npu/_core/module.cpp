@@ -187,6 +187,7 @@ void bind_operators(py::module_& m) {
   py::class_<Launcher, std::shared_ptr<Launcher>>(m, "Launcher")
       .def(py::init(&make_launcher))
       .def_property_readonly("runs", &Launcher::runs);
+  m.def("suspend_kernels", &suspend_kernels);
   m.def("set_copy_launcher", &set_copy_launcher);
   m.def("bridge", &bridge);
   m.def("reuse_kernel", [](const std::string& name, const std::string& key, const std::string& source) {

@@ -72,6 +72,7 @@ class CastPolicy(enum.Enum):
     FLOAT32_DTYPE = 2
     PROMOTE = 3
 
+def suspend_kernels(suspended: bool, /) -> bool: ...
 def set_copy_launcher(launcher: Launcher, /) -> None: ...
 def bridge(name: str, key: str, /, **route: Any) -> None:
     """`_ops/bridge.py` explains the keywords."""

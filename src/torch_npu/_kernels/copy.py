@@ -13,5 +13,9 @@ def plan_copy(plan: Plan, target: Operand, source: Operand) -> tuple[()] | None:
     """The last dimension holds a block's lanes, which are neighbours on the packed side."""
     if target.dtype.is_complex:
         return None
-    plan.map(_same, [source], [target], walk=target if target.strides[-1] == 1 else source)
+    # Step through whichever dimension is nearest on either side, so that both reuse what is cached.
+    nearest = [min(pair) for pair in zip(target.strides[:-1], source.strides[:-1], strict=True)]
+    plan.map(
+        _same, [source], [target], walk=target.view(target.sizes, [*(2 * s for s in nearest), 1])
+    )
     return ()

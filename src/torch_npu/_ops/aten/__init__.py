@@ -7,6 +7,7 @@ from torch_npu._ops.aten import (
     composites,
     dropout,
     half,
+    host,
     layouts,
     recurrent,
     sync_batch_norm,
@@ -17,5 +18,5 @@ from torch_npu._ops.aten import (
 def register() -> None:
     for family in (accelerator, attention, dropout, recurrent, sync_batch_norm, vendor_inputs):
         family.register()
-    for table in (arguments, composites, half, layouts):
+    for table in (arguments, composites, half, host, layouts):
         table.register()
