@@ -277,7 +277,8 @@ def test_ring_attention():
         inputs = *q.split(128, -1), *k[step, :tokens].split(128, -1), v[step, :tokens]
         return *to_npu([*inputs, triangle(512, torch.float16)]), int32(lengths), 2, 2
 
-    first = arguments(0, 5, [3, 2])
+    # The mask starts at the top left, so it hides the last key altogether.
+    first = arguments(0, 6, [[3, 2], [3, 3]])
     out, lse = atb.npu_ring_mla(*first, qk_scale=0.07, mask_type="mask_type_triu")
     own = [x[0, :5].split([3, 2]) for x in (k, v)]
     result, logs = packed_attention(q, [3, 2], *own, 0.07, causal=True)

@@ -50,7 +50,8 @@ def test_sampling_with_given_noise():
     min_p, chosen, filtered = torch.tensor([0, 0, 0.1, 0, 0.5]), [], []
     for b, row in enumerate(logits):
         tokens, chances = nucleus(row, k[b] or 40, p[b], min_p[b])
-        own = noise[b, tokens] if b == 2 else noise[b, : len(tokens)]
+        turns = [sorted(tokens).index(t) for t in tokens] if b == 2 else range(len(tokens))
+        own = noise[b, list(turns)]
         chosen.append(tokens[(torch.tensor(chances) / own).argmax()])
         filtered.append(only(row, tokens))
     operator, options = torch_npu.npu_top_k_top_p_sample, {"min_ps": min_p, "is_need_logits": True}

@@ -133,6 +133,10 @@ _RING_CHOICES = {
 }
 
 
+def _from_the_top_left(number: int, queries: int, keys: int) -> core.Visibility:
+    return core.Visibility(highest=0)
+
+
 def _check_lengths_are_on_the_host(*, seqlen: Tensor, **others: Any) -> None:
     checks.require(seqlen.is_cpu, f"seqlen is on {seqlen.device}, but it must be a CPU tensor.")
 
@@ -158,7 +162,7 @@ def ring_mla(*, seqlen: Tensor, head_num: int, **given: Any) -> tuple[Tensor, Te
         checks.limit_choice(f"the last size of {name}", parts[name].shape[2], [size])
     masking = batches.unmasked
     if given["mask_type"] == "mask_type_triu":
-        masking = batches.causal
+        masking = _from_the_top_left
         checks.limit(given["mask"].shape[-2:] == (512, 512), "mask must be 512 by 512")
         core.check_triangle("mask", given["mask"])
     counts, lengths = (batches.lengths_of("seqlen", row) for row in seqlen.expand(2, -1))

@@ -79,20 +79,20 @@ def top_k_top_p_sample(
     kept &= (p >= 1) | ((p > 0) & (weights.cumsum(1) - weights < p))
     kept &= (min_p <= 0) | ((min_p < 1) & (weights >= weights[:, :1] * min_p))
     kept |= ranks == 0
-    weights = weights.masked_fill(~kept, 0)
-
-    if method == "multiNomial":
-        chosen = torch.multinomial(weights, 1, True, generator=given["generator"])
-    elif q is None:
-        chosen = tokens.new_zeros(batch, 1)
-    else:
-        # The chip pairs q with tokens by rank, except in rows that it has no need to sort.
-        noise = torch.where(uses_k | (p < 1), q, q.gather(1, tokens))
-        epsilon = 1e-8 if given["eps"] is None else given["eps"]
-        chosen = (weights / (noise.abs() + epsilon)).masked_fill(~kept, -1).argmax(1, keepdim=True)
     filtered = torch.zeros_like(values)
     if given["is_need_logits"]:
         filtered = filtered.scatter(1, tokens, values.masked_fill(~kept, filler))
+
+    # The chip pairs random numbers with the survivors in turn. They stay in the vocabulary's order
+    # in rows that it had no need to sort.
+    order = ranks.where(uses_k | (p < 1), tokens).masked_fill(~kept, vocabulary).argsort()
+    weights, tokens = weights.masked_fill(~kept, 0).gather(1, order), tokens.gather(1, order)
+    if q is not None:
+        weights = weights / (q.abs() + (1e-8 if given["eps"] is None else given["eps"]))
+    if method == "multiNomial":
+        chosen = torch.multinomial(weights, 1, True, generator=given["generator"])
+    else:
+        chosen = weights.nan_to_num(0).argmax(1, keepdim=True)
     return tokens.gather(1, chosen)[:, 0], filtered
 
 
