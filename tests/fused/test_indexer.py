@@ -74,6 +74,19 @@ def test_a_paged_key():
         indexer(*to_npu(tensors), **to_npu(options), sparse_count=3000)
 
 
+@pytest.mark.parametrize("paged", [False, True])
+def test_quantised_operands(paged):
+    def reference(q, k, w, q_scale, k_scale, *_, **__):
+        return top(scores_of(q * q_scale[..., None], k * k_scale[..., None], w), 4)[0]
+
+    q, k = (torch.randint(-128, 128, size).char() for size in [(2, 3, 8, 128), (2, 16, 1, 128)])
+    factors = [torch.rand(size).half() for size in [(2, 3, 8), (2, 3, 8), (2, 16, 1)]]
+    paging = {"block_table": torch.tensor([[0], [1]]).int(), "layout_key": "PA_BSND"}
+    options = paging | lengths([3, 3], [16, 16]) if paged else {}
+    operator = torch_npu.npu_quant_lightning_indexer
+    check(operator, reference, q, k, *factors, 0, 0, sparse_count=4, **options, opcheck=paged)
+
+
 def statistics(scores):
     maximum = scores.amax(-1)
     return maximum, (scores - maximum[..., None]).exp().sum(-1)

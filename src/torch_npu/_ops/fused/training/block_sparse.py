@@ -18,7 +18,7 @@ def _prepare(
     block_shape: list[int] | None, q_input_layout: str, kv_input_layout: str,
     num_key_value_heads: int, scale_value: float, actual_seq_lengths: list[int] | None,
     actual_seq_lengths_kv: list[int] | None,
-) -> tuple[tuple[Tensor, Tensor, Tensor], ragged.Parts]:  # fmt: skip
+) -> tuple[ragged.Operands, ragged.Parts]:  # fmt: skip
     checks.require_choice("q_input_layout", q_input_layout, ("TND", "BNSD"))
     checks.require_choice("kv_input_layout", kv_input_layout, [q_input_layout])
     q, k, v = layouts.all_by_head(q_input_layout, query=query, key=key, value=value)

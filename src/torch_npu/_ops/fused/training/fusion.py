@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_npu._ops.fused import checks
 from torch_npu._ops.fused.dropout_masks import MaskStream
 from torch_npu._ops.fused.precision import wide, wide_dtype
-from torch_npu._ops.fused.training import core, layouts, position_bias
+from torch_npu._ops.fused.training import core, layouts, position_bias, ragged
 from torch_npu._ops.fused.training.layouts import COPIES, Span
 from torch_npu._ops.fused.training.sparse_modes import Masking
 
@@ -79,7 +79,8 @@ class FusionAttention:
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
         """The result, and the softmax's maximum and sum."""
-        out = self.query.new_zeros(self.out_shape)
+        # Only in layout TND can a token lie outside every span.
+        out = (self.query.new_zeros if self.packed else self.query.new_empty)(self.out_shape)
         maximum, total = (out.new_zeros(self.statistics_shape, dtype=wide_dtype(out)) for _ in "ms")
         if checks.has_values(out):
             by_head = layouts.by_head("out", out, self.layout, self.head_num)
@@ -217,7 +218,7 @@ class FusionAttention:
         device = self.pse.device if used else "meta"
         return torch.zeros(self.pse.shape, dtype=wide_dtype(self.query), device=device)
 
-    def _parts(self, dpse: Tensor | None) -> Iterator[tuple[Span, list[Tensor], core.Pattern]]:
+    def _parts(self, dpse: Tensor | None) -> Iterator[tuple[Span, ragged.Operands, core.Pattern]]:
         """Each span with its wide query, key and value, and its pattern."""
         q, k = self.q, self.k
         if self.query_rope is not None and self.key_rope is not None:
@@ -235,8 +236,7 @@ class FusionAttention:
                 not position_bias.is_compressed(bias) or pattern.after == pattern.prefix == 0,
                 "a pse of the last 1024 rows needs a causal atten_mask.",
             )
-            operands = span.queries(q), span.keys(k), span.keys(self.v)
-            yield span, [wide(tensor) for tensor in operands], pattern
+            yield span, ragged.operands(span, q, k, self.v), pattern
 
     def _biases(self, dpse: Tensor | None) -> Sequence[core.Bias | None]:
         if self.pse is None or dpse is None:

@@ -60,8 +60,8 @@ _WITHOUT_EFFECT = {
 _GRADIENTS = "query key value pse sink"
 _GRADIENTS_V2 = "query key value pse query_rope key_rope sink"
 _MISSING = (
-    "On the CPU engine, plain and causal attention with more than 1024 x 1024 scores returns the "
-    "log-sum-exp as softmax_max, and 1 as softmax_sum"
+    "separate softmax_max and softmax_sum for plain and causal attention beyond 1024 by 1024 "
+    "scores, where they are the log-sum-exp and 1"
 )
 
 

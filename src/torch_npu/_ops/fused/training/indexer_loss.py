@@ -11,7 +11,7 @@ from torch_npu._ops.fused import checks
 from torch_npu._ops.fused.precision import wide, wide_dtype
 from torch_npu._ops.fused.registry import operator
 from torch_npu._ops.fused.training import layouts
-from torch_npu._ops.fused.training.indexer import WINDOW, Chunk, Indexer, scattered
+from torch_npu._ops.fused.training.indexer import WINDOW, Chunk, Indexer, half_indexer, scattered
 
 _INDEXER = "Tensor query_index, Tensor key_index, Tensor weights"
 _ROPE = "Tensor? query_rope=None, Tensor? key_rope=None"
@@ -25,7 +25,7 @@ def _indexer(arguments: dict[str, Any]) -> Indexer:
     """Only the causal mode exists, and in that mode pre_tokens and next_tokens have no effect."""
     checks.require_choice("sparse_mode", arguments["sparse_mode"], (3, None))
     operands = (arguments[name] for name in ("query_index", "key_index", "weights"))
-    indexer = Indexer(arguments["layout"] or "BSND", *operands)
+    indexer = half_indexer(arguments["layout"], *operands)
     checks.limit_choice("the number of index heads", indexer.q.shape[1], (8, 16, 32, 64))
     return indexer
 

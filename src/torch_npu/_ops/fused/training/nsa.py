@@ -193,7 +193,7 @@ def _prepare_selection(
     query: Tensor, key: Tensor, value: Tensor, topk_indices: Tensor, scale_value: float,
     head_num: int, select_block_size: int, select_block_count: int, atten_mask: Tensor | None,
     **ends: list[int] | None,
-) -> tuple[tuple[Tensor, Tensor, Tensor], ragged.Parts]:  # fmt: skip
+) -> tuple[ragged.Operands, ragged.Parts]:  # fmt: skip
     """Any `atten_mask` makes the attention causal from the top left, as on the chip."""
     q, k, v = layouts.all_by_head("TND", query=query, key=key, value=value)
     layouts.check_heads(q, k, v)

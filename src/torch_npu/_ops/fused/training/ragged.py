@@ -9,6 +9,7 @@ from torch_npu._ops.fused.precision import wide, wide_dtype
 from torch_npu._ops.fused.training import core
 from torch_npu._ops.fused.training.layouts import Span
 
+Operands = tuple[Tensor, Tensor, Tensor]
 Parts = Iterable[tuple[Span, core.Pattern]]  # not read while shapes are inferred
 
 
@@ -17,7 +18,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, parts: Parts) -> core.Result:
     widths = v.shape[3], 1, 1
     whole = core.Result(*(q.new_zeros(*q.shape[:3], n, dtype=wide_dtype(q)) for n in widths))
     for span, pattern in parts if checks.has_values(q) else ():
-        result = core.forward(*_operands(span, q, k, v), pattern)
+        result = core.forward(*operands(span, q, k, v), pattern)
         for target, part in zip(whole, result, strict=True):
             span.queries(target).copy_(part)
     return whole
@@ -30,7 +31,7 @@ def backward(
     grads = [tensor.new_zeros(tensor.shape) for tensor in (q, k, v)]
     for span, pattern in parts if checks.has_values(q) else ():
         result = core.Result(*(wide(span.queries(tensor)) for tensor in whole))
-        found = core.backward(wide(span.queries(dout)), *_operands(span, q, k, v), result, pattern)
+        found = core.backward(wide(span.queries(dout)), *operands(span, q, k, v), result, pattern)
         for place, grad, part in zip(
             (span.queries, span.keys, span.keys), grads, found, strict=True
         ):
@@ -38,5 +39,5 @@ def backward(
     return grads
 
 
-def _operands(span: Span, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def operands(span: Span, q: Tensor, k: Tensor, v: Tensor) -> Operands:
     return wide(span.queries(q)), wide(span.keys(k)), wide(span.keys(v))
