@@ -1,8 +1,11 @@
 """An emulated Ascend NPU for PyTorch. This is not Huawei's software."""
 
+import importlib as _importlib
+import os as _os
+
 import torch as _torch
 
-from torch_npu import _bootstrap, npu
+from torch_npu import _bootstrap, dynamo, npu
 from torch_npu._formats import Format
 from torch_npu._ops import fused as _fused
 from torch_npu._ops.formats import (
@@ -17,6 +20,7 @@ from torch_npu._ops.fused.dtype_codes import CODES as _DTYPE_CODES
 __version__ = _torch.__version__.partition("+")[0] + "+emulator"
 __all__ = [
     "Format",
+    "dynamo",
     "empty_with_format",
     "get_npu_format",
     "get_storage_size",
@@ -32,3 +36,14 @@ from torch_npu import atb as atb  # noqa: E402 (it lists operators, so they must
 _operators = _fused.exports()
 globals().update(_operators | _DTYPE_CODES)
 __all__ += [name for name in _operators if not name.startswith("_")]
+
+
+def __getattr__(name: str) -> object:
+    """The subpackages that load on first use."""
+    if name in ("contrib", "optim", "profiler"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if _os.environ.get("TORCH_TRANSFER_TO_NPU") == "1":
+    _importlib.import_module("torch_npu.contrib.transfer_to_npu")

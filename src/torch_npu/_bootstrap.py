@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from torch_npu import _patches, npu, utils
+from torch_npu import _compiler, _patches, npu, utils
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._formats import serialization, sharing, storage
@@ -18,6 +18,7 @@ def install() -> None:
     install_chip_rules()
     _install_operators()
     _patches.apply()
+    _compiler.install()
 
 
 def _install_device() -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import run_python
 
+from processes import run_python
 from torch_npu import get_npu_format, get_storage_size, npu_format_cast
 from torch_npu._formats import serialization
 

@@ -82,6 +82,13 @@ from torch_npu.npu.deterministic import (
     enable_deterministic_with_backward,
     set_deterministic_level,
 )
+from torch_npu.npu.graphs import (
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    is_current_stream_capturing,
+    make_graphed_callables,
+)
 from torch_npu.npu.memory import (
     caching_allocator_alloc,
     caching_allocator_delete,
@@ -106,6 +113,7 @@ from torch_npu.npu.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
+from torch_npu.npu.mstx import mstx
 from torch_npu.npu.npu_config import _CubeMathType as CubeMathType
 from torch_npu.npu.npu_config import (
     are_compatible_impl_enabled,
@@ -170,6 +178,7 @@ __all__ = [
     "IntTensor",
     "LongStorage",
     "LongTensor",
+    "NPUGraph",
     "ShortStorage",
     "ShortTensor",
     "Stream",
@@ -211,6 +220,8 @@ __all__ = [
     "get_rng_state_all",
     "get_soc_version",
     "get_stream_limit",
+    "graph",
+    "graph_pool_handle",
     "host_empty_cache",
     "init",
     "initial_seed",
@@ -218,8 +229,10 @@ __all__ = [
     "is_autocast_enabled",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "is_jit_compile_false",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "math_sdp_enabled",
@@ -236,6 +249,7 @@ __all__ = [
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
+    "mstx",
     "npu_config",
     "random",
     "reset_accumulated_memory_stats",

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_npu.npu._capture import refuse_synchronisation
 from torch_npu.npu._devices import Device, existing_index
 from torch_npu.npu._devices import device as _device_context
 from torch_npu.npu._state import device_count
@@ -33,6 +34,10 @@ class Stream(torch.Stream):
         return (self.device_index + 1) << _STREAM_ID_BITS | self.stream_id
 
     native_handle = npu_stream
+
+    def synchronize(self) -> None:
+        refuse_synchronisation("Stream.synchronize")
+        super().synchronize()
 
     def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
@@ -89,6 +94,10 @@ class Event(torch.Event):
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         super().wait(current_stream() if stream is None else _checked(stream))
+
+    def synchronize(self) -> None:
+        refuse_synchronisation("Event.synchronize")
+        super().synchronize()
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to `end_event`."""

@@ -1,0 +1,65 @@
+"""What compiled code calls as it runs. Cached graphs name these, so their signatures must last."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu._core import native
+from torch_npu._formats import storage
+from torch_npu._ops.library import DEVICE_KEY, npu
+
+
+def launch(kernel: Callable[..., None], written: Sequence[int], *args: Any) -> None:
+    """Call a generated kernel. It reads raw pointers, so it cannot see a private format."""
+    for arg in args:
+        if _is_private(arg):
+            return _launch_unpacked(kernel, written, args)
+    return kernel(*args)
+
+
+def _is_private(arg: Any) -> bool:
+    if not isinstance(arg, Tensor) or arg.is_cpu:
+        return False
+    return native.describe_storage(arg)[3] is not None
+
+
+def _launch_unpacked(
+    kernel: Callable[..., None], written: Sequence[int], args: Sequence[Any]
+) -> None:
+    """Whole storages are unpacked, because a kernel may index past the view that it is given."""
+    pairs: dict[int, tuple[Tensor, Tensor]] = {}  # the packed storage and its copy, by address
+    changed, plain_args = set(), list(args)
+    for position, arg in enumerate(args):
+        if not _is_private(arg):
+            continue
+        memory = arg.untyped_storage()
+        if (address := memory.data_ptr()) not in pairs:
+            info = storage.describe(arg)
+            packed = storage.whole(memory, info.shape, storage.block_and_itemsize(info)[1])
+            pairs[address] = packed, packed.new_empty(packed.shape).copy_(packed)
+        unpacked = pairs[address][1].untyped_storage()
+        view = arg.storage_offset(), arg.shape, arg.stride()
+        plain_args[position] = arg.new_empty(0).set_(unpacked, *view)
+        if position in written:
+            changed.add(address)
+    kernel(*plain_args)
+    for address in changed:
+        Tensor.copy_(*pairs[address])
+
+
+def _cast_to_new_storage(tensor: Tensor, acl_format: int, **options: int | None) -> Tensor:
+    """`npu_format_cast` may return its input, whose buffer Inductor would go on to reuse."""
+    copy = tensor.new_empty(tensor.shape).copy_(tensor)
+    return torch.ops.npu.npu_format_cast(copy, acl_format, **options)
+
+
+_NAME = "_format_cast_to_new_storage"
+npu.define(
+    f"{_NAME}(Tensor self, int acl_format, *, int? customize_dtype=None, int? input_dtype=None) "
+    "-> Tensor"
+)
+npu.impl(_NAME, _cast_to_new_storage, DEVICE_KEY)
+npu.impl(_NAME, lambda tensor, *_, **__: tensor.new_empty(tensor.shape), "Meta")
+cast_to_new_storage = getattr(torch.ops.npu, _NAME).default

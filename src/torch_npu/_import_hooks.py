@@ -1,0 +1,41 @@
+"""Runs set-up code when a module is imported, so that `import torch_npu` need not import it."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def when_imported(name: str, callback: Callable[[], object]) -> None:
+    """Call `callback` once the module `name` has been executed, which may be now."""
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+class _Watcher:
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self._name, self._callback, self._searching = name, callback, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_call(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # a loader may serve many modules
+                    self._name = ""
+                    self._callback()
+
+            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,69 @@
+"""Patches to Dynamo and Inductor, applied when those are imported. tests/compiler covers them."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from torch_npu import npu
+
+
+def teach_dynamo_the_runtime() -> None:
+    """Dynamo knows `torch.cuda`'s functions by name, and would break the graph at ours."""
+    constant: Any
+    for constant in (
+        npu.device_count,
+        npu.get_amp_supported_dtype,
+        npu.get_device_name,
+        npu.get_device_properties,
+        npu.get_soc_version,
+        npu.is_available,
+        npu.is_bf16_supported,
+        npu.is_current_stream_capturing,
+    ):
+        constant._dynamo_marked_constant = True
+    # This replaces a tensor's storage, which a functional graph cannot express.
+    torch._dynamo.decorators._disallow_in_graph_helper(False)(torch.ops.npu.npu_format_cast_)
+
+
+def schedule_npu_nodes_as_the_cpus() -> None:
+    """Inductor takes every device that it does not know for a GPU with Triton kernels."""
+    from torch._inductor import scheduler, utils
+
+    backend_of, is_cpu = utils.get_current_backend, scheduler.BaseSchedulerNode.is_cpu
+
+    @functools.wraps(backend_of)
+    def get_current_backend(device_type: str | None = None) -> str:
+        device_type = device_type or scheduler.V.graph.get_current_device_or_throw().type
+        return "cpp" if device_type == "npu" else backend_of(device_type)
+
+    def is_cpu_or_npu(self: Any) -> bool:
+        return is_cpu(self) or getattr(self.get_device(), "type", None) == "npu"
+
+    scheduler.BaseSchedulerNode.is_cpu = is_cpu_or_npu  # type: ignore[method-assign]
+    for name, module in list(sys.modules.items()):
+        if (
+            name.startswith("torch._inductor")
+            and vars(module).get(backend_of.__name__) is backend_of
+        ):
+            setattr(module, backend_of.__name__, get_current_backend)
+
+
+def run_npu_graphs_without_inductor() -> None:
+    """On the CUDA engine an npu pointer is a GPU pointer, which a C++ kernel cannot read."""
+    from torch._inductor import compile_fx as module
+
+    inductor = module.compile_fx
+
+    @functools.wraps(inductor)
+    def compile_fx(graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        values = [
+            node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes
+        ]
+        leaves = torch.utils._pytree.tree_leaves([inputs, values])
+        if any(isinstance(leaf, torch.Tensor) and leaf.device.type == "npu" for leaf in leaves):
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return inductor(graph, inputs, *args, **kwargs)
+
+    module.compile_fx = compile_fx  # type: ignore[assignment]

@@ -1,0 +1,1 @@
+"""Modules and functions that the vendor offers on top of its operators."""

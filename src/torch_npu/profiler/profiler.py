@@ -1,0 +1,142 @@
+"""`profile`, and the folder that it writes."""
+
+import csv
+import datetime
+import enum
+import os
+import shutil
+import socket
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import profiler as _torch_profiler
+
+from torch_npu.npu.mstx import _domain_filters
+from torch_npu.profiler.experimental_config import _ExperimentalConfig
+
+__all__ = ["analyse", "profile", "supported_activities", "tensorboard_trace_handler"]
+
+_RUN_SUFFIX = "_ascend_pt"
+_COLLECTED, _ANALYSED = "FRAMEWORK", "ASCEND_PROFILER_OUTPUT"
+_HOST = torch.profiler.ProfilerActivity.CPU
+
+
+class ProfilerActivity(enum.Enum):
+    CPU = 0
+    NPU = 1
+
+
+def supported_activities() -> set[ProfilerActivity]:
+    return set(ProfilerActivity)
+
+
+def schedule(
+    wait: int,
+    active: int,
+    warmup: int = 0,
+    repeat: int = 0,
+    skip_first: int = 0,
+    skip_first_wait: int = 0,
+) -> Callable[[int], torch.profiler.ProfilerAction]:
+    """PyTorch's schedule, with the vendor's order of arguments."""
+    return _torch_profiler.schedule(
+        wait=wait,
+        warmup=warmup,
+        active=active,
+        repeat=repeat,
+        skip_first=skip_first,
+        skip_first_wait=skip_first_wait,
+    )
+
+
+class profile(_torch_profiler.profile):
+    """An npu operator finishes inside its call, so either activity records the same events."""
+
+    def __init__(
+        self,
+        *,
+        activities: Iterable[Any] | None = None,
+        experimental_config: _ExperimentalConfig | None = None,
+        use_cuda: bool | None = None,
+        **options: Any,
+    ) -> None:
+        for activity in activities or ():
+            if not isinstance(activity, ProfilerActivity | type(_HOST)):
+                raise TypeError(f"activities must hold ProfilerActivity values, not {activity!r}.")
+        if not isinstance(experimental_config, _ExperimentalConfig | None):
+            raise TypeError("experimental_config must be a torch_npu.profiler._ExperimentalConfig.")
+        self._records_domain = (experimental_config or _ExperimentalConfig())._records_domain
+        # PyTorch keeps the stacks of operators only when it is verbose.
+        host_config = torch._C._profiler._ExperimentalConfig(verbose=True)
+        config = host_config if options.get("with_stack") else None
+        super().__init__(activities=[_HOST], experimental_config=config, **options)
+
+    def start_trace(self) -> None:
+        super().start_trace()
+        _domain_filters.append(self._records_domain)
+
+    def stop_trace(self) -> None:
+        if self._records_domain in _domain_filters:
+            _domain_filters.remove(self._records_domain)
+        super().stop_trace()
+
+    def export_chrome_trace(self, output_path: str | os.PathLike[str]) -> None:  # type: ignore[override]
+        Path(output_path).parent.mkdir(parents=True, exist_ok=True)
+        super().export_chrome_trace(os.fspath(output_path))
+
+    def export_stacks(
+        self, output_path: str | os.PathLike[str], metric: str = "self_cpu_time_total"
+    ) -> None:
+        if not self.with_stack:
+            raise RuntimeError("export_stacks needs a profile with with_stack=True.")
+        super().export_stacks(os.fspath(output_path), metric.replace("_npu_", "_cpu_"))
+
+
+def tensorboard_trace_handler(
+    dir_name: str | os.PathLike[str] | None = None,
+    worker_name: str | None = None,
+    analyse_flag: bool = True,
+    async_mode: bool = False,
+) -> Callable[[Any], None]:
+    """A handler for `on_trace_ready` that writes one folder for each recorded cycle."""
+    work_path = os.environ.get("ASCEND_WORK_PATH")
+    root = Path(dir_name or (Path(work_path, "profiling_data") if work_path else "."))
+
+    def write(finished: Any) -> None:
+        now = datetime.datetime.now().strftime("%Y%m%d%H%M%S%f")[:-3]
+        run = root / f"{worker_name or socket.gethostname()}_{os.getpid()}_{now}{_RUN_SUFFIX}"
+        (run / _COLLECTED).mkdir(parents=True, exist_ok=True)
+        finished.export_chrome_trace(str(run / _COLLECTED / "trace_view.json"))
+        _write_operators(finished.events(), run / _COLLECTED / "operator_details.csv")
+        if analyse_flag:
+            analyse(run)
+
+    return write
+
+
+def analyse(
+    profiler_path: str | os.PathLike[str],
+    max_process_number: int | None = None,
+    export_type: str | list[str] | None = None,
+) -> None:
+    """Produce the output of a run that had `analyse_flag=False`, or of a folder of such runs."""
+    _ExperimentalConfig(export_type=export_type or [])  # warns of a type that is not written
+    root = Path(profiler_path)
+    runs = [run for run in (root, *root.glob(f"*{_RUN_SUFFIX}")) if (run / _COLLECTED).is_dir()]
+    if not runs:
+        raise FileNotFoundError(f"{root} holds no *{_RUN_SUFFIX} folder of profiling data.")
+    for run in runs:
+        shutil.copytree(run / _COLLECTED, run / _ANALYSED, dirs_exist_ok=True)
+
+
+def _write_operators(events: Iterable[Any], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        table = csv.writer(file)
+        durations = "Host Self Duration(us)", "Host Total Duration(us)"
+        table.writerow(["Name", "Input Shapes", "Call Stack", *durations])
+        for event in events:
+            shapes = ";".join(",".join(map(str, shape)) for shape in event.input_shapes or ())
+            times = f"{event.self_cpu_time_total:.3f}", f"{event.cpu_time_total:.3f}"
+            table.writerow([event.name, shapes, ";".join(event.stack or ()), *times])
