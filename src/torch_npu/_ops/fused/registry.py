@@ -151,8 +151,8 @@ class Operator:
 # After a graph break, Dynamo would trace into the kernels of an operator that runs eagerly. This
 # is `torch.compiler.disable` without its slow import.
 _NEVER_TRACED = eval_frame._FrameExecStrategy(*[eval_frame._FrameAction.SKIP] * 2)
-for _kernel in Operator.run, Operator.run_with_gradient, Operator.check_then_bridge:
-    eval_frame.set_code_exec_strategy(_kernel.__code__, _NEVER_TRACED)
+for _kernel in "run", "run_composite", "run_with_gradient", "check_then_bridge":
+    eval_frame.set_code_exec_strategy(getattr(Operator, _kernel).__code__, _NEVER_TRACED)
 
 
 def operator(
