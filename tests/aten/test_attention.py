@@ -3,8 +3,10 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_npu._chips.settings import settings
+from torch_npu._ops.aten import attention
 from torch_npu.emulator.testing import assert_close, assert_matches_cpu
 
 cpu_engine = pytest.mark.skipif(settings().engine != "cpu", reason="names the CPU's kernels")
@@ -66,6 +68,19 @@ def test_attention_on_fake_tensors():
         q = torch.empty(1, 2, 5, 8, device="npu")
         result = F.scaled_dot_product_attention(q, q, q)
     assert (result.shape, result.device) == (q.shape, q.device)
+
+
+def test_flash_attention_for_a_gpu_engine_pads_the_heads_and_keeps_their_scale():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten._scaled_dot_product_flash_attention.default:
+                self.call = args[0].shape[-1], kwargs["scale"]
+            return operator(*args, **kwargs)
+
+    q = torch.empty(1, 2, 5, 4, dtype=torch.float16, device="meta")
+    with Recorder() as recorder:
+        output, _ = attention._gpu_flash_attention(q, q, q)
+    assert (output.shape, recorder.call) == (q.shape, (8, 0.5))
 
 
 def test_an_encoder_with_a_padding_mask_takes_its_nested_path():

@@ -71,5 +71,5 @@ def test_a_widened_call_writes_in_place_and_grows_its_output(dtype):
 
 def test_every_family_in_the_tables_is_bridged():
     bridged = {bridge.family(name) for name in bridge.operators_with_kernel("PrivateUse1")}
-    gpu_only = {n for n in bridge._family_routes if "_foreach" in n or "efficient_attention" in n}
-    assert set(bridge._family_routes) - gpu_only - bridged == {"_sparse_mm_reduce_impl"}
+    elsewhere = ("_foreach", "_scaled_dot_product_efficient", "_sparse_mm")  # on a GPU, or sparse
+    assert {name for name in bridge._family_routes if not name.startswith(elsewhere)} <= bridged

@@ -71,6 +71,10 @@ def test_sparse_operators(function):
     assert_close(actual.cpu().to_dense(), expected.to_dense())
 
 
+def test_the_maximum_of_a_sparse_tensor_counts_its_zeros():
+    assert (-torch.eye(2, device="npu")).to_sparse().max().item() == 0
+
+
 def test_sparse_values_are_a_view():
     x = torch.eye(2, device="npu").to_sparse()
     x.values().mul_(3)

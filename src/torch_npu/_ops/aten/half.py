@@ -72,6 +72,7 @@ def register() -> None:
     for name in _INACCURATE_OVERLOADS.split():
         route(name, **WIDENS)
     route_families("add sub rsub pow", widens_for_scalars=True, **WIDENS)
+    route_families("_sparse_mm_reduce_impl_backward", **WIDENS)
     route_families("put _index_put_impl", flag_argument=3, **WIDENS)  # when they accumulate
     route_families("mm", rows_argument=0)
     route_families("addmm", rows_argument=1)

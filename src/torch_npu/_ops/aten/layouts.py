@@ -3,7 +3,7 @@
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._ops.bridge import bridge_at, family, operators_with_kernel
-from torch_npu._ops.library import DEVICE_KEY
+from torch_npu._ops.library import DEVICE_KEY, aten
 
 # Views, queries, factories and copies between devices cannot go through aliases. They need not:
 # PyTorch's kernels for them touch no data themselves, and so work on any device.
@@ -42,4 +42,5 @@ def register() -> None:
                 native.reuse_kernel(f"aten::{name}", key, f"{kind}CPU")
             else:
                 bridge_at(key, name, absent_on_chip=family(name) in absent)
+    aten.impl("max", lambda x: x.to_dense().max(), f"Sparse{DEVICE_KEY}")  # the vendor adds this
     native.reuse_kernel("aten::_nested_view_from_buffer", DEVICE_KEY, "CPU")
