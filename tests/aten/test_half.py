@@ -1,5 +1,7 @@
 """Half precision is computed in float32 and rounded once."""
 
+import copy
+
 import hypothesis
 import hypothesis.strategies as st
 import pytest
@@ -35,6 +37,23 @@ def test_long_sums_do_not_stall(total, dtype):
     ones = torch.ones(MANY, dtype=dtype, device="npu")
     result = total(ones, torch.zeros_like(ones, dtype=torch.long))
     assert (result.dtype, result.item()) == (dtype, MANY)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(
+    "layer", [torch.nn.LayerNorm(6), torch.nn.BatchNorm1d(6), torch.nn.GroupNorm(2, 6)]
+)
+def test_float32_weights_get_accurate_gradients_from_half_inputs(layer, dtype):
+    x, grad = (torch.rand(300, 6, 6) * 100).to(dtype), torch.randn(300, 6, 6).to(dtype)
+
+    def gradients(layer, x):
+        layer(x.requires_grad_()).backward(grad.to(x))
+        return x.grad, layer.weight.grad, layer.bias.grad
+
+    actual = gradients(copy.deepcopy(layer).npu(), x.npu())
+    assert [t.dtype for t in actual] == [dtype, torch.float32, torch.float32]
+    for pair in zip(actual, gradients(copy.deepcopy(layer).double(), x.double()), strict=True):
+        assert_close(*pair, terms=x.numel())
 
 
 def test_scalars_are_not_rounded_first():

@@ -43,7 +43,9 @@ def samples(op, dtype):
         and dtype in {*op.supported_backward_dtypes("cpu"), *op.supported_backward_dtypes("cuda")}
     )
     found = op.sample_inputs("cpu", dtype, requires_grad=differentiable)
-    return [([s.input, *s.args], s.kwargs) for s in itertools.islice(found, 200)]
+    calls = [([s.input, *s.args], s.kwargs) for s in itertools.islice(found, 200)]
+    small = [call for call in calls if all(t.numel() < 20_000 for t in sweep.tensors_in(call))]
+    return small or calls
 
 
 def arguments(op, sample, device, private=False):

@@ -3,10 +3,14 @@
 The bridge also does that, unasked, wherever a half-precision kernel is missing.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from torch_npu._chips.settings import settings
-from torch_npu._ops.bridge import WIDENS, route, route_families, route_positions
+from torch_npu._ops.aten.kernels import HALF_TYPES
+from torch_npu._ops.bridge import WIDENS, replace, route, route_families, route_positions
 
 # Up to fifty times slower than in float32, unless the CPU has instructions for the dtype.
 _SLOW = """
@@ -64,6 +68,18 @@ def _cpu_has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and any(map(capabilities.get, features))
 
 
+def _with_wide_activations(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Given float32 weights, the CPU's normalisations still sum their gradients in half."""
+
+    def run(grad: torch.Tensor, x: torch.Tensor, *others: Any) -> Any:
+        if x.dtype not in HALF_TYPES:
+            return backward(grad, x, *others)
+        grad_x, *grad_weights = backward(grad.float(), x.float(), *others)
+        return None if grad_x is None else grad_x.to(x.dtype), *grad_weights
+
+    return run
+
+
 def register() -> None:
     if settings().engine != "cpu":
         return
@@ -74,6 +90,8 @@ def register() -> None:
     route_families("add sub rsub pow", widens_for_scalars=True, **WIDENS)
     route_families("_sparse_mm_reduce_impl_backward", **WIDENS)
     route_families("put _index_put_impl", flag_argument=3, **WIDENS)  # when they accumulate
+    for name in ("native_layer_norm_backward", "native_batch_norm_backward"):
+        replace(name, _with_wide_activations(getattr(torch.ops.aten, name).default))
     route_families("mm", rows_argument=0)
     route_families("addmm", rows_argument=1)
     route("_native_batch_norm_legit.no_stats_out", float32_arguments=(7, 8))

@@ -51,7 +51,7 @@ def _gather_stats_with_counts(
             "Expected mean and invstd of shape (ranks, channels) and a count for each rank, but "
             f"got {tuple(means.shape)}, {tuple(inverse_stds.shape)} and {tuple(counts.shape)}."
         )
-    means = widen(means)
+    dtype, means = means.dtype, widen(means)
     counts = counts.to(means.dtype).reshape(-1, 1)
     total = counts.sum()
     mean = (means * counts).sum(0) / total
@@ -60,7 +60,7 @@ def _gather_stats_with_counts(
     for running, current in ((running_mean, mean), (running_var, squares / (total - 1))):
         if running is not None:
             running.copy_((1 - momentum) * widen(running) + momentum * current)
-    return mean, _inverse_std(squares / total, eps)
+    return mean.to(dtype), _inverse_std(squares / total, eps).to(dtype)
 
 
 def _gather_stats(x: Tensor, means: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
