@@ -53,8 +53,7 @@ def passes(
 def passes_on(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> dict[str, Run]:
     leaves, output = [t for t in inputs if t.requires_grad], function(*inputs)
     seeded = torch.Generator(ENGINE).manual_seed(1)
-    # bfloat16 values are exact in every dtype but for float16's underflow.
-    grad = torch.rand(output.shape, generator=seeded, device=ENGINE).bfloat16().add_(0.5)
+    grad = torch.randn(output.shape, generator=seeded, device=ENGINE).bfloat16()
     grad = torch.empty_like(output).copy_(grad)
     return {
         "forward": lambda: function(*inputs),

@@ -5,6 +5,7 @@ import os as _os
 
 import torch as _torch
 
+from torch_npu import _C as _C
 from torch_npu import _bootstrap, dynamo, npu
 from torch_npu._formats import Format
 from torch_npu._ops import fused as _fused

@@ -1,6 +1,9 @@
 """All registration with PyTorch, in order."""
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 
 import torch
 
@@ -13,6 +16,19 @@ from torch_npu._kernels.plan import launcher
 from torch_npu._ops import aten, autocast, bridge, families, formats, fused
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Thousands of new objects would start a full collection, which costs more than they do."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def install() -> None:
     _install_device()
     install_chip_rules()

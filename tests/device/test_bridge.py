@@ -177,3 +177,12 @@ def test_another_librarys_operator_uses_the_fallback():
             library.impl("twice", lambda x: x * 2, key)
         result = torch.ops.elsewhere.twice(torch.ones(2).to("npu:1"))
     assert str(result.device) == "npu:1" and result.tolist() == [2, 2]
+
+
+def test_deterministic_mode_fills_new_memory():
+    torch.use_deterministic_algorithms(True)
+    try:
+        fresh, grown = torch.empty(3, device="npu"), torch.ones(1).byte().npu().resize_(3)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert fresh.isnan().all() and grown.tolist() == [1, 255, 255]

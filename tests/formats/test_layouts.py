@@ -178,3 +178,14 @@ def test_padding_is_zero_in_recycled_memory():
     values = torch.ones(1, 3, 100, 100)
     torch.full((16 * 100 * 100,), math.nan, device="npu")
     assert_stored_as(npu_format_cast(values.npu(), 3), values, Format.NC1HWC0)
+
+
+@given(tensors())
+def test_a_new_storage_has_zeros_wherever_there_is_padding(case):
+    values, format = case
+    padding = physical(torch.ones_like(values), format) == 0
+    torch.full((padding.numel() * values.itemsize,), 255, dtype=torch.uint8, device="npu")
+    tensor = torch_npu.empty_with_format(
+        values.shape, dtype=values.dtype, device="npu", acl_format=format
+    )
+    assert not native.physical_bytes(tensor).cpu().view(-1, values.itemsize)[padding].any()

@@ -66,3 +66,12 @@ def test_a_deterministic_region_covers_both_passes():
     outside.backward()
     assert [*seen, torch.are_deterministic_algorithms_enabled()] == [True, False, True, False]
     assert x.grad.item() == 2
+
+
+def test_the_extension_module_reads_and_sets_options():
+    from torch_npu import _C
+
+    assert _C._npu_getOption("ALLOW_MATMUL_HF32") is None
+    _C._npu_setOption({"ALLOW_MATMUL_HF32": "enable", "ALLOW_INTERNAL_FORMAT": "enable"})
+    assert _C._npu_getOption("ALLOW_MATMUL_HF32") == b"enable"
+    assert _C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"

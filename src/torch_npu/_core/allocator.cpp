@@ -100,9 +100,10 @@ c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex 
   auto storage = new_storage(layout->physical_numel * layout->itemsize, device);
   storage.set_nbytes(layout->numel() * layout->itemsize);
   auto* block = block_of(storage.data_ptr());
-  if (layout->physical_numel != layout->numel()) {
-    EngineScope scope(device);
-    engine.borrow(block->memory.get(), {int64_t(block->nbytes)}, {1}, at::kByte, device).zero_();
+  EngineScope scope(device);
+  for (int64_t size = layout->itemsize; auto [offset, rows, pitch, length] : layout->padding) {
+    auto* start = static_cast<char*>(block->memory.get()) + offset * size;
+    engine.borrow(start, {rows, length * size}, {pitch * size, 1}, at::kByte, device).zero_();
   }
   block->format = layout->format;
   block->shape = layout->sizes;

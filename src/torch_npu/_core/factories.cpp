@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/Resize.h>
+#include <ATen/native/ResizeCommon.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/as_strided_native.h>
@@ -89,11 +90,18 @@ optional<MemoryFormat> requested(const Tensor& self, optional<MemoryFormat> form
 constexpr auto kOnlyContiguous =
     "Only c10::MemoryFormat::Contiguous is supported for creating a npu tensor";
 
+bool fills_new_memory() {
+  auto& context = at::globalContext();
+  return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
+}
+
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at::ScalarType> dtype,
                      optional<at::Layout>, optional<at::Device> device, optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
-  return empty_strided_on(resolve_device(device ? device->index() : -1), sizes, strides,
-                          c10::dtype_or_default(dtype));
+  auto tensor = empty_strided_on(resolve_device(device ? device->index() : -1), sizes, strides,
+                                 c10::dtype_or_default(dtype));
+  if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
+  return tensor;
 }
 
 Tensor empty(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout> layout,
@@ -206,7 +214,9 @@ const Tensor& resize_(const Tensor& self, IntArrayRef sizes, optional<MemoryForm
   if (self.sizes() != sizes) {
     auto nbytes = at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(),
                                                              self.storage_offset());
+    auto kept = self.storage().nbytes();
     if (c10::multiply_integers(sizes) > 0) grow_to(self, nbytes);
+    if (fills_new_memory()) at::native::fill_resize_deterministic_(self, kept);
     self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
     if (auto* block = block_of(self.storage().data_ptr())) block->label(sizes);
   }

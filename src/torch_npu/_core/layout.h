@@ -14,6 +14,8 @@ struct Layout {
   at::DimVector sizes, strides;
   int64_t blocked_dim, block, physical_numel, itemsize;
   bool survives_clone;
+  // Each (offset, rows, pitch, length) is a region, in elements. Together they cover all padding.
+  std::vector<std::array<int64_t, 4>> padding;
 
   int64_t numel() const { return c10::multiply_integers(sizes); }
   // Whether `view` is the whole storage, in its own shape and order.

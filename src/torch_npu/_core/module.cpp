@@ -112,10 +112,11 @@ const c10::Storage& npu_storage(const at::Tensor& tensor) {
 void bind_storage(py::module_& m) {
   py::class_<Layout, std::shared_ptr<Layout>>(m, "Layout")
       .def(py::init([](int format, const Integers& sizes, const Integers& strides, int64_t dim,
-                       int64_t block, int64_t numel, int64_t itemsize, bool survives_clone) {
+                       int64_t block, int64_t numel, int64_t itemsize, bool survives_clone,
+                       decltype(Layout::padding) padding) {
         return Layout{format, at::DimVector(sizes.begin(), sizes.end()),
                       at::DimVector(strides.begin(), strides.end()), dim, block, numel, itemsize,
-                      survives_clone};
+                      survives_clone, std::move(padding)};
       }))
       .def_readonly("block", &Layout::block)
       .def_readonly("itemsize", &Layout::itemsize);

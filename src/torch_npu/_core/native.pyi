@@ -30,6 +30,7 @@ class Layout:
         physical_numel: int,
         itemsize: int,
         survives_clone: bool,
+        padding: Sequence[tuple[int, int, int, int]],
         /,
     ) -> None: ...
 

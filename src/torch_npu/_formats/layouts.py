@@ -114,19 +114,29 @@ def layout_for(
         order = _ORDERS[format][1].split()
 
     sizes, strides, numel = dict(zip(axes, shape, strict=True)), {}, block
+    gaps = []  # (start, end) within each run of `end` elements
     for physical in reversed(order):
         axis = physical.rstrip("*").lower()
         size = sizes.get(axis, 1)
         strides[axis] = numel
         if physical.isupper():
             blocked_dim = axes.index(axis)
-            numel *= -(-size // block)
+            full, extent = size // block, -(-size // block)
         else:
-            numel *= size + -size % 16 if physical.endswith("*") else size
+            full, extent = size, size + -size % 16 if physical.endswith("*") else size
+        if full < extent:
+            gaps.append((full * numel, extent * numel))
+        numel *= extent
     if min(shape) < 0 or numel * itemsize >= 1 << 63:
         raise RuntimeError(f"Cannot create a tensor of shape {tuple(shape)}: a size is invalid.")
-    survives_clone = format in _NZ_FORMATS or numel == math.prod(shape)
     return native.Layout(
-        format, shape, [strides[axis] for axis in axes], blocked_dim, block, numel, itemsize,
-        survives_clone,
-    )  # fmt: skip
+        format,
+        shape,
+        [strides[axis] for axis in axes],
+        blocked_dim,
+        block,
+        numel,
+        itemsize,
+        format in _NZ_FORMATS or numel == math.prod(shape),
+        [(start, numel // end, end, end - start) for start, end in gaps if numel],
+    )

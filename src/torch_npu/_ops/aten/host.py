@@ -1,7 +1,8 @@
-"""Operators that a GPU engine leaves to the CPU, as the chip does.
+"""Operators that a GPU engine leaves to the CPU.
 
-The vendor has no kernel for these, so a user gets LAPACK's answer. A GPU's differs in more than
-rounding: in the signs of eigenvectors, in pivots, and in which least-squares drivers exist.
+Factorisations are not unique: a GPU's differ from LAPACK's in the signs of vectors, in pivots, and
+in which least-squares drivers exist. Both engines give LAPACK's. So does the chip, which has no
+kernel for any of these but the SVD. Sparse operators that only the CPU has go there too.
 """
 
 import functools
@@ -11,22 +12,32 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_npu._chips.settings import settings
-from torch_npu._ops.bridge import engine_operators, family, route
-from torch_npu._ops.library import PYTHON_KERNEL_KEY, aten
+from torch_npu._ops.bridge import (
+    bridge_at,
+    engine_operators,
+    family,
+    operators_with_kernel,
+    replace,
+)
+from torch_npu._ops.library import DEVICE_KEY, PYTHON_KERNEL_KEY, aten
 
 _FAMILIES = """
-    _cholesky_solve_helper _linalg_det _linalg_eigh _linalg_eigvals _linalg_solve_ex _logcumsumexp
-    cholesky_inverse geqrf linalg_eig linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
-    linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
-    ormqr
+    _cholesky_solve_helper _linalg_det _linalg_eigh _linalg_eigvals _linalg_solve_ex _linalg_svd
+    _logcumsumexp cholesky_inverse geqrf linalg_eig linalg_householder_product linalg_inv_ex
+    linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve
+    linalg_matrix_exp ormqr
 """
+
+
+def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().requires_grad_(tensor.requires_grad)  # a few kernels look at that flag
 
 
 def _call_on_host(name: str, *args: Any, **outputs_and_options: Any) -> Any:
     base, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.aten, base), overload or "default")
     device = next(t.device for t in args if isinstance(t, torch.Tensor))
-    moved = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, outputs_and_options))
+    moved = pytree.tree_map_only(torch.Tensor, _to_host, (args, outputs_and_options))
     results = op(*moved[0], **moved[1])
     originals = {id(moved[1][key]): given for key, given in outputs_and_options.items()}
 
@@ -43,5 +54,7 @@ def register() -> None:
     families = set(_FAMILIES.split())
     for name in engine_operators():
         if family(name) in families:
-            aten.impl(name, functools.partial(_call_on_host, name), PYTHON_KERNEL_KEY)
-            route(name, python_kernel=True)
+            replace(name, functools.partial(_call_on_host, name))
+    for name in operators_with_kernel("SparseCsrCPU") - operators_with_kernel("SparseCsrCUDA"):
+        aten.impl(name, functools.partial(_call_on_host, name), PYTHON_KERNEL_KEY)
+        bridge_at(f"SparseCsr{DEVICE_KEY}", name, python_kernel=True, absent_on_chip=True)
