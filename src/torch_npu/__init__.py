@@ -6,7 +6,7 @@ import os as _os
 import torch as _torch
 
 from torch_npu import _C as _C
-from torch_npu import _bootstrap, dynamo, npu
+from torch_npu import _bootstrap, distributed, dynamo, npu
 from torch_npu._formats import Format
 from torch_npu._ops import fused as _fused
 from torch_npu._ops.formats import (
@@ -21,6 +21,7 @@ from torch_npu._ops.fused.dtype_codes import CODES as _DTYPE_CODES
 __version__ = _torch.__version__.partition("+")[0] + "+emulator"
 __all__ = [
     "Format",
+    "distributed",
     "dynamo",
     "empty_with_format",
     "get_npu_format",

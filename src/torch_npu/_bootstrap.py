@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torch_npu import _compiler, _patches, npu, utils
+from torch_npu import _compiler, _patches, distributed, npu, utils
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._formats import serialization, sharing, storage
@@ -33,6 +33,7 @@ def install() -> None:
     _install_device()
     install_chip_rules()
     _install_operators()
+    distributed._register()
     _patches.apply()
     _compiler.install()
 

@@ -16,6 +16,7 @@
 #include "hooks.h"
 #include "ledger.h"
 #include "pool.h"
+#include "process_group.h"
 #include "rules.h"
 
 namespace npu {
@@ -253,4 +254,5 @@ PYBIND11_MODULE(native, m) {
   npu::bind_storage(m);
   npu::bind_rules(m);
   npu::bind_operators(m);
+  npu::bind_process_group(m);
 }

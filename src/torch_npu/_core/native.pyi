@@ -87,3 +87,19 @@ def engine_alias(tensor: torch.Tensor, /) -> torch.Tensor:
 
 def adopt(tensor: torch.Tensor, device: int, /) -> torch.Tensor:
     """A zero-copy npu tensor that keeps the engine tensor's storage alive."""
+
+# Process groups.
+class Completion(torch._C._distributed_c10d.Work):
+    _source: int
+    def __init__(
+        self, name: str, results: Sequence[torch.Tensor], devices: Sequence[torch.device], /
+    ) -> None:
+        """Whoever waits is ordered after the streams of `devices` that were current at the end."""
+    def _complete(self, failure: str | None, /) -> None: ...
+
+class BackendOptions(torch._C._distributed_c10d.Backend.Options):
+    def __init__(self) -> None: ...
+
+class Backend(torch._C._distributed_c10d.Backend):
+    """Hands each call to its subclass. `process_group.h` names the methods."""
+    def __init__(self, rank: int, size: int, /) -> None: ...

@@ -1,0 +1,125 @@
+"""Chooses Gloo or NCCL, and gives both one small blocking interface over flat tensors."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu._chips.settings import settings
+from torch_npu._core import native
+
+_c10d: Any = torch._C._distributed_c10d
+_HOST = torch.device("cpu")
+
+
+def connect(
+    store: Any, rank: int, size: int, timeout: timedelta, device: torch.device
+) -> "Transport":
+    """NCCL if every rank has a GPU of its own, and otherwise Gloo, which works on host memory.
+
+    `device` is the npu that this rank is expected to use.
+    """
+    backend = _c10d.ProcessGroupGloo(_c10d.PrefixStore("gloo", store), rank, size, timeout)
+    gloo = Transport(backend, _HOST, timeout)
+    card = _card_of(device)
+    cards = torch.empty(size, dtype=torch.int64, device=_HOST)
+    gloo.all_gather(cards, torch.tensor([_identity(card)], device=_HOST))
+    if len(set(cards.tolist()) - {0}) < size:
+        return gloo
+    options = _c10d.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    backend = _c10d.ProcessGroupNCCL(_c10d.PrefixStore("nccl", store), rank, size, options)
+    return Transport(backend, card, timeout)
+
+
+def _card_of(device: torch.device) -> torch.device:
+    if settings().engine == "cpu" or not hasattr(_c10d, "ProcessGroupNCCL"):
+        return _HOST
+    return native.engine_alias(torch.empty(1, device=device)).device
+
+
+def _identity(card: torch.device) -> int:
+    """A number that two ranks share if they share a GPU, and 0 for no GPU."""
+    if card == _HOST:
+        return 0
+    machine = Path("/proc/sys/kernel/random/boot_id").read_text()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    name = visible.split(",")[card.index].strip() if visible else card.index
+    return int(hashlib.sha256(f"{machine}{name}".encode()).hexdigest()[:15], 16)
+
+
+@dataclass(frozen=True)
+class Transport:
+    """Gloo's methods return when the data has moved, NCCL's when the current stream waits for it.
+
+    Tensors are flat, contiguous and on `device`. They move as bytes, so any dtype will do.
+    """
+
+    backend: Any
+    device: torch.device
+    timeout: timedelta
+
+    @property
+    def blocks_host(self) -> bool:
+        return self.device == _HOST
+
+    def all_reduce(self, data: Tensor, op: Any) -> None:
+        self.backend.allreduce([data], self._options("Allreduce", reduceOp=op)).wait()
+
+    def reduce_scatter(self, output: Tensor, data: Tensor, op: Any) -> None:
+        options = self._options("ReduceScatter", reduceOp=op)
+        self.backend._reduce_scatter_base(output, data, options).wait()
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        if data.numel():
+            self.backend.broadcast([_bytes(data)], self._options("Broadcast", rootRank=root)).wait()
+
+    def all_gather(self, output: Tensor, data: Tensor) -> None:
+        if data.numel():
+            options = self._options("Allgather")
+            self.backend._allgather_base(_bytes(output), _bytes(data), options).wait()
+
+    def all_to_all(
+        self, output: Tensor, data: Tensor, received: Sequence[int], sent: Sequence[int]
+    ) -> None:
+        """`received` and `sent` count elements, by rank."""
+        sizes = ([count * data.itemsize for count in counts] for counts in (received, sent))
+        options = self._options("AllToAll")
+        self.backend.alltoall_base(_bytes(output), _bytes(data), *sizes, options).wait()
+
+    def exchange(self, messages: Sequence[tuple[bool, Tensor, int, int]]) -> None:
+        """Each message is (sending, data, peer, tag). They all start before any is awaited."""
+        if not self.blocks_host:
+            self.backend._start_coalescing()
+        works = [
+            (self.backend.send if sending else self.backend.recv)([_bytes(data)], peer, tag)
+            for sending, data, peer, tag in messages
+        ]
+        if self.blocks_host:
+            for work in works:
+                work.wait(self.timeout)
+        else:
+            self.backend._end_coalescing().wait()
+
+    def receive_from_anyone(self, data: Tensor, tag: int) -> int:
+        """Return the sender."""
+        work = self.backend.recv_anysource([_bytes(data)], tag)
+        work.wait(self.timeout)
+        return work._source_rank()
+
+    def _options(self, kind: str, **fields: Any) -> Any:
+        options = getattr(_c10d, f"{kind}Options")()
+        options.timeout = self.timeout
+        for name, value in fields.items():
+            setattr(options, name, value)
+        return options
+
+
+def _bytes(data: Tensor) -> Tensor:
+    return data.view(torch.uint8)
