@@ -1,5 +1,17 @@
-"""The names of the vendor's extension module that programs import."""
+"""The one part of the vendor's extension module that programs call directly: its options."""
 
-from torch_npu._C import _distributed_c10d
+from torch_npu._C import _distributed_c10d as _distributed_c10d
+from torch_npu._core import native
+from torch_npu.npu import npu_config
 
-__all__ = ["_distributed_c10d"]
+
+def _npu_getOption(name: str) -> bytes | None:
+    """None for an option that has not been set."""
+    if name == "ALLOW_INTERNAL_FORMAT":
+        return b"enable" if native.rules.allow_internal_format else b"disable"
+    value = npu_config._options.get(name)
+    return None if value is None else value.encode()
+
+
+def _npu_setOption(options: dict[str, object]) -> None:
+    npu_config.set_option(options)
