@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench sanitize
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -21,7 +21,15 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks
 
+# Python itself is not instrumented, so the runtime is preloaded and leaks are not reported.
+sanitize: $(READY)
+	CXX="g++ -fsanitize=address -fno-omit-frame-pointer" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(BIN)/python -m pytest -q tests/device/test_bridge.py tests/formats tests/kernels/test_families.py \
+		tests/aten/test_layouts.py tests/runtime/test_streams.py tests/runtime/test_threads.py
+
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[test,libraries,lint]"
+	$(BIN)/python -m compileall -q src
 	touch $@

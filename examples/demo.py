@@ -57,10 +57,12 @@ class SpatialTransformer(nn.Module):
 
 
 def train(
-    model: nn.Module, batches: list[tuple[Tensor, Tensor]], device: str
+    model: SpatialTransformer, batches: list[tuple[Tensor, Tensor]], device: str
 ) -> tuple[Tensor, float]:
     """Return each step's loss, and the median time of a step."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    # At the full rate the transform jumps about, and even the CPU's float32 and float64 runs part.
+    slow = {"params": model.locate.parameters(), "lr": 2e-4}
+    optimizer = torch.optim.Adam([slow, {"params": model.classify.parameters()}], lr=0.02)
     losses, times = [], []
     for images, labels in batches:
         started = time.perf_counter()

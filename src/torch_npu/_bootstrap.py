@@ -15,6 +15,8 @@ from torch_npu._kernels.copy import plan_copy
 from torch_npu._kernels.plan import launcher
 from torch_npu._ops import aten, autocast, bridge, families, formats, fused
 
+_failure: Exception | None = None
+
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
@@ -30,12 +32,20 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @_without_garbage_collection()
 def install() -> None:
-    _install_device()
-    install_chip_rules()
-    _install_operators()
-    distributed._register()
-    _patches.apply()
-    _compiler.install()
+    """Registrations cannot be undone, so after a failure every later import fails the same way."""
+    global _failure
+    if _failure:
+        raise _failure
+    try:
+        _install_device()
+        install_chip_rules()
+        _install_operators()
+        distributed._register()
+        _patches.apply()
+        _compiler.install()
+    except Exception as error:
+        _failure = error
+        raise
 
 
 def _install_device() -> None:

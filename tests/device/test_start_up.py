@@ -11,6 +11,7 @@ import torch
 
 import torch_npu
 from processes import finish, run_python, start_python
+from torch_npu import _bootstrap
 from torch_npu._build import cache, compiler
 from torch_npu._chips.settings import settings
 
@@ -36,6 +37,15 @@ def test_a_missing_compiler_does_not_break_torch(tmp_path):
     output, errors = finish(start_python(code, CXX="no-such-compiler", NPU_EMULATOR_CACHE=tmp_path))
     assert output.startswith("1.0\n") and "apt install g++" in output
     assert errors.count("could not start") == 1 and "no-such-compiler" in errors
+
+
+def test_a_failed_registration_is_reported_again(monkeypatch):
+    monkeypatch.setattr(_bootstrap, "_failure", None)
+    with pytest.raises(ImportError, match="one plug-in device") as first:
+        _bootstrap.install()
+    with pytest.raises(ImportError) as second:
+        _bootstrap.install()
+    assert second.value is first.value
 
 
 def test_a_compiler_error_is_reported(tmp_path):

@@ -1,6 +1,5 @@
 """The vendor's fused operators. Each module here registers its own when it is imported."""
 
-import gc
 import importlib
 import pkgutil
 from collections.abc import Callable
@@ -10,15 +9,8 @@ from torch_npu._ops.fused import registry
 
 
 def register() -> None:
-    # So many new objects would set off a full collection, which takes 80 ms and frees none of them.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for module in pkgutil.iter_modules(__path__):
-            importlib.import_module(f"{__name__}.{module.name}")
-    finally:
-        if collecting:
-            gc.enable()
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
 
 
 def exports() -> dict[str, Callable[..., Any]]:
