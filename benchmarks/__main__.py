@@ -15,7 +15,7 @@ if any(os.environ.get(name) != value for name, value in WARM_HEAP.items()):
 
 import torch._functorch.config  # noqa: E402
 
-from benchmarks import attention, families, formats, gpu, models, overhead  # noqa: E402
+from benchmarks import attention, compiled, families, formats, gpu, models, overhead  # noqa: E402
 from benchmarks.timing import ENGINE, Row  # noqa: E402
 
 SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
@@ -23,6 +23,7 @@ SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
         "families": families.run,
         "packing": formats.packing,
         "overhead": overhead.run,
+        "compiled": compiled.run,
         "attention": attention.run,
         "training": models.training,
         "decoding": models.decoding,

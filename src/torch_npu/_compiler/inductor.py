@@ -8,6 +8,7 @@ from torch._inductor.codegen import common
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 from torch._inductor.virtualized import V
 
 from torch_npu._chips.settings import settings
@@ -33,6 +34,11 @@ class NpuWrapper(PythonWrapperCodegen):
         super().write_header()
         self.imports.writeline(f"from {runtime.__name__} import launch as launch_on_npu")
 
+    def make_allocation(self, name: str, device: torch.device, *args: Any, **kwargs: Any) -> str:
+        """Inductor leaves the index to a device guard, which it writes only for GPUs."""
+        line = super().make_allocation(name, device, *args, **kwargs)
+        return line.replace("device='npu'", f"device='{device}'")
+
     def _generate_kernel_call_helper(
         self, kernel_name: str, call_args: Any, **options: Any
     ) -> None:
@@ -46,11 +52,23 @@ class NpuSubgraphWrapper(SubgraphPythonWrapperCodegen, NpuWrapper):
     """The same for a branch of `torch.cond` or the body of a loop."""
 
 
+class _CacheKey(CustomGraphModulePass):
+    """A pass that changes nothing. Its id keeps Inductor from reusing another release's code."""
+
+    def __call__(self, graph: torch.fx.GraphModule) -> None:
+        pass
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__, runtime.__file__, patches.__file__))
+
+
 def install() -> None:
     if settings().engine == "cuda":
         patches.run_npu_graphs_without_inductor()
         return
-    common.register_backend_for_device("npu", CppScheduling, NpuWrapper)
+    common.register_backend_for_device(
+        "npu", CppScheduling, NpuWrapper, device_custom_pass=_CacheKey()
+    )
     common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
     patches.schedule_npu_nodes_as_the_cpus()
     _lower_keeping_format(torch.ops.npu.npu_format_cast.default, runtime.cast_to_new_storage)

@@ -1,4 +1,4 @@
-"""What compiled code calls as it runs. Cached graphs name these, so their signatures must last."""
+"""What compiled code calls as it runs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
