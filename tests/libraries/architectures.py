@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from libraries.checks import gradients
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY, BATCH, LENGTH, PADDING, CLASSES = 64, 2, 12, 3, 2
 
 
@@ -177,14 +178,17 @@ def batch_for(name, device):
     return {key: value.to(device) for key, value in ARCHITECTURES[name][1]().items()}
 
 
-def loss_and_gradients(device, name, changes=None):
+def loss_and_gradients(device, name, changes=None, compiled=False):
     model = tiny(name, **changes or {})
     for parameter in model.parameters():  # or biases of zero and gains of one would hide faults
         parameter.data += 0.05 * torch.randn_like(parameter)
     for module in model.modules():
         if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
             module.train()
-    loss = model.to(device)(**batch_for(name, device)).loss
+    model.to(device)
+    if compiled:
+        model.compile(fullgraph=True)
+    loss = model(**batch_for(name, device)).loss
     loss.backward()
     return loss.detach(), gradients(model)
 

@@ -34,7 +34,7 @@ def assert_gradients_close(actual, expected):
         assert actual[name].device.type == "npu", name
         unit = max(wanted.abs().max(), floor)
         try:
-            assert_close(actual[name].cpu() / unit, wanted / unit, terms=24)
+            assert_close(actual[name].cpu() / unit, wanted / unit, terms=24)  # tokens in a batch
         except AssertionError as error:
             raise AssertionError(f"gradient of {name}: {error}") from None
 

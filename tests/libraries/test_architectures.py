@@ -30,6 +30,14 @@ def test_loss_and_gradients_agree_with_the_cpu(reference, name):
     assert_gradients_close(actual[1], expected[1])
 
 
+@full
+def test_a_compiled_llama_agrees_with_the_cpu(reference):
+    actual = loss_and_gradients("npu", "llama", compiled=True)
+    expected = reference.cpu(loss_and_gradients, "llama")
+    assert_close(actual[0], expected[0])
+    assert_gradients_close(actual[1], expected[1])
+
+
 @pytest.mark.parametrize("name", cases(LOSES_ITS_BIAS))
 def test_library_bug_sdpa_loses_an_attention_bias(reference, name):
     (loss, gradients), (right_loss, right_gradients) = reference.both(loss_and_gradients, name)

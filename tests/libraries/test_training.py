@@ -9,11 +9,10 @@ from accelerate import Accelerator, find_executable_batch_size
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from libraries.architectures import LENGTH, VOCABULARY, batch_for, tiny
+from libraries.architectures import LENGTH, SMOL, VOCABULARY, batch_for, tiny
 from libraries.checks import assert_as_accurate, assert_close, full
 
 EXAMPLE = Path(__file__).parents[2] / "examples/finetune.py"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 6
 
 
@@ -36,6 +35,7 @@ def train(device, folder, options, model=None, resume=None):
     )
     trainer.train(resume)
     assert trainer.model.device.type == device
+    assert trainer.model.is_gradient_checkpointing == ("activation_checkpointing" in options)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
@@ -43,7 +43,7 @@ def train(device, folder, options, model=None, resume=None):
     ("options", "only_on_npu"),
     [
         ({}, {}),
-        ({"gradient_accumulation_steps": 2}, {"gradient_checkpointing": True}),
+        ({"gradient_accumulation_steps": 2}, {"activation_checkpointing": True}),
         ({}, {"dataloader_num_workers": 2, "dataloader_pin_memory": True}),
         ({}, {"skip_memory_metrics": False, "torch_empty_cache_steps": 2}),
         ({}, {"optim": "adamw_torch_npu_fused"}),
@@ -60,7 +60,7 @@ def test_trainer_follows_the_cpu(reference, tmp_path, options, only_on_npu):
 def test_trainer_in_mixed_precision(reference, tmp_path, precision):
     model, seen = tiny("llama", initializer_range=0.2), set()
     model.lm_head.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
-    losses = train("npu", tmp_path, {precision: True, "gradient_checkpointing": True}, model)
+    losses = train("npu", tmp_path, {precision: True, "activation_checkpointing": True}, model)
     assert seen == {torch.bfloat16 if precision == "bf16" else torch.float16}
     # The CPU has no fp16 training, so bf16 is the rival of both.
     rival, exact = (reference.cpu(train, tmp_path, options) for options in ({"bf16": True}, {}))
@@ -76,7 +76,7 @@ def check_resuming(folder, make_model, options):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"fp16": True, "gradient_checkpointing": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"fp16": True, "activation_checkpointing": True}], ids=str)
 def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, options):
     check_resuming(tmp_path, lambda: tiny("llama", attention_dropout=0.2), options)
 

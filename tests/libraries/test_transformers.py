@@ -2,14 +2,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from libraries.architectures import batch_for, tiny
+from libraries.architectures import SMOL, batch_for, tiny
 from libraries.checks import FusedCalls, assert_as_accurate, assert_close, full, gradients
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-def generate(device, checkpoint, options):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, device_map=device)
+def generate(device, checkpoint, options, **loading):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, device_map=device, **loading)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, padding_side="left")
     prompts = ["one two one two"] if "prompt_lookup_num_tokens" in options else ["A cat", "Hi"]
     batch = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
@@ -114,10 +112,7 @@ def test_flash_attention_in_an_encoder(reference):
 
 def test_generate_with_flash_attention(reference, checkpoint):
     options = {"dtype": torch.float16, "attn_implementation": "flash_attention_2"}
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, device_map="npu", **options)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, padding_side="left")
-    batch = tokenizer(["A cat", "Hi"], padding=True, return_tensors="pt").to("npu")
-    tokens = model.generate(**batch, min_new_tokens=8, max_new_tokens=8)
+    tokens = generate("npu", checkpoint, {}, **options)
     assert tokens.tolist() == reference.cpu(generate, checkpoint, {}).tolist()
 
 
