@@ -15,7 +15,7 @@ if any(os.environ.get(name) != value for name, value in WARM_HEAP.items()):
 
 import torch._functorch.config  # noqa: E402
 
-from benchmarks import attention, compiled, families, formats, gpu, models, overhead  # noqa: E402
+from benchmarks import collectives, attention, compiled, families, formats, gpu, models, overhead  # noqa: E402
 from benchmarks.timing import ENGINE, Row  # noqa: E402
 
 SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
@@ -27,6 +27,7 @@ SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
         "attention": attention.run,
         "training": models.training,
         "decoding": models.decoding,
+        "collectives": collectives.run,
     },
     "cuda": {
         "families": lambda: gpu.five_families(batch=64, calls=50),

@@ -1,4 +1,4 @@
-"""The one part of the vendor's extension module that programs call directly: its options."""
+"""What programs use directly of the vendor's extension module: options, and the hccl class."""
 
 from torch_npu._C import _distributed_c10d as _distributed_c10d
 from torch_npu._core import native

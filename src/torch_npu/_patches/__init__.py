@@ -8,7 +8,7 @@ import torch
 
 from torch_npu._core import native
 from torch_npu._formats import storage
-from torch_npu.distributed._collectives import gathering_for
+from torch_npu._patches import distributed
 from torch_npu.utils._module import cast_weight
 
 _NO_STREAM_ASSERTION = re.compile(r"opt_\w+_stream.* INTERNAL ASSERT FAILED")
@@ -26,9 +26,7 @@ def apply() -> None:
     _cast_weights_of_moving_modules()
     _let_lazy_modules_move()
     _export_through_dlpack()
-    _let_hccl_gather()
-    _let_hccl_compare_ranks_itself()
-    _give_npu_the_fake_process_group()
+    distributed.apply()
 
 
 def _run_backward_on_the_calling_thread() -> None:
@@ -80,56 +78,6 @@ def _keep_formats_in_deep_copies() -> None:
 
     torch.UntypedStorage.__deepcopy__ = deepcopy_storage  # type: ignore[method-assign, assignment]
     torch.nn.Parameter.__deepcopy__ = deepcopy_parameter  # type: ignore[method-assign]
-
-
-def _let_hccl_gather() -> None:
-    """The vendor's backend refuses to gather, but it replaces the two functions that would."""
-
-    def announcing(function: Any) -> Any:
-        @functools.wraps(function)
-        def gather(*args: Any, **kwargs: Any) -> Any:
-            token = gathering_for.set(gathering_for.get() or function.__name__)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                gathering_for.reset(token)
-
-        return gather
-
-    c10d = torch.distributed.distributed_c10d
-    for name in ("gather", "gather_object"):
-        vars(torch.distributed)[name] = vars(c10d)[name] = announcing(getattr(c10d, name))
-
-
-def _let_hccl_compare_ranks_itself() -> None:
-    """PyTorch's debugging wrapper knows no storage formats, and hides the backend's own methods."""
-    c10d = torch.distributed.distributed_c10d
-    wrap = c10d._create_process_group_wrapper
-
-    @functools.wraps(wrap)
-    def wrap_others(wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
-        is_hccl = isinstance(wrapped_pg, native.Backend)
-        return wrapped_pg if is_hccl else wrap(wrapped_pg, *args, **kwargs)
-
-    c10d._create_process_group_wrapper = wrap_others
-
-
-def _give_npu_the_fake_process_group() -> None:
-    """Its devices are a fixed list, which importing `fake_pg` sets again."""
-    backends: Any = torch.distributed.Backend
-    register = backends.register_backend.__func__
-
-    def add_npu() -> None:
-        if "npu" not in (devices := backends.backend_capability["fake"]):
-            backends.backend_capability["fake"] = [*devices, "npu"]
-
-    @functools.wraps(register)
-    def register_backend(*args: Any, **kwargs: Any) -> None:
-        register(*args, **kwargs)
-        add_npu()
-
-    add_npu()
-    backends.register_backend = classmethod(register_backend)
 
 
 def _cast_weights_of_moving_modules() -> None:
