@@ -15,7 +15,7 @@ if any(os.environ.get(name) != value for name, value in WARM_HEAP.items()):
 
 import torch._functorch.config  # noqa: E402
 
-from benchmarks import collectives, attention, compiled, families, formats, gpu, models, overhead  # noqa: E402
+from benchmarks import attention, collectives, compiled, families, formats, gpu, models, overhead  # noqa: E402
 from benchmarks.timing import ENGINE, Row  # noqa: E402
 
 SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {

@@ -50,7 +50,9 @@ def test_a_rank_that_skips_a_call_and_recovery(rank, size):
             patience = backend_of(group).options._timeout
             if rank == 0:
                 backend_of(group).set_timeout(BRIEF)
-                with pytest.raises(dist.DistBackendError, match=f"(?s)hccl {name} failed.*Timed out"):
+                with pytest.raises(
+                    dist.DistBackendError, match=f"(?s)hccl {name} failed.*Timed out"
+                ):
                     call(group=group)
                 backend_of(group).set_timeout(patience)
             dist.barrier()
@@ -66,7 +68,9 @@ def test_waiting_with_a_timeout_leaves_the_call_running(rank, size):
     x = sample(rank, 3).npu()
     if rank == 0:
         work = dist.irecv(x, 1)
-        with pytest.raises(dist.DistBackendError, match="recv from rank 1 did not finish within 10"):
+        with pytest.raises(
+            dist.DistBackendError, match="recv from rank 1 did not finish within 10"
+        ):
             work.wait(timedelta(milliseconds=10))
     dist.barrier()
     (work if rank == 0 else dist.isend(x, 0)).wait()

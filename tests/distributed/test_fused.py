@@ -84,7 +84,8 @@ def test_refusals_and_group_names(rank, size):
     x1, x2 = (x[rank].npu() for x in operands(size, torch.float16))
     gather, scatter = torch_npu.npu_all_gather_base_mm, torch_npu.npu_mm_reduce_scatter_base
     with group_of_all(pg_options=options) as group:
-        assert (hcom := backend_of(group).get_hccl_comm_name(rank)) == "tensor-parallel"
+        hcom = backend_of(group).get_hccl_comm_name(rank)
+        assert hcom == "tensor-parallel"
         assert gather(x1, x2, hcom, size, gather_output=False)[1].shape == (0,)
         for message, call in {
             "given as 4, but is 2": lambda: gather(x1, x2, hcom, 4),
@@ -111,7 +112,9 @@ def test_shapes_are_inferred_without_a_group():
         assert torch_npu.npu_mm_reduce_scatter_base(x1, x2, "g", 4).shape == (2, N)
         assert [t.shape[0] for t in torch_npu.npu_all_gather_base_mm(x1, x2, "g", 4)] == [32, 32]
         ids = torch.empty(8, 3, dtype=torch.int32, device="npu")
-        rows, _, assist, _, ends, *_ = torch_npu.npu_moe_distribute_dispatch_v2(x1, ids, "g", 4, 0, 8)
+        rows, _, assist, _, ends, *_ = torch_npu.npu_moe_distribute_dispatch_v2(
+            x1, ids, "g", 4, 0, 8
+        )
         assert (rows.shape, assist.shape, ends.shape) == ((64, K), (64 * 128,), (8,))
         back = torch_npu.npu_moe_distribute_combine_v2(
             rows, ids, assist, ends, ids.float(), "g", 4, 0, 8
@@ -147,7 +150,9 @@ def test_tokens_go_to_their_experts_and_come_back(rank, size):
         gains = torch.cat([2.0 ** torch.arange(experts), torch.tensor([0.0, 1.0])])
         rows[:count] *= gains[2 * rank :][:2].repeat_interleave(totals.cpu())[:, None].half().npu()
         copied = {"ori_x": own[0]} if special else {}
-        result = combine(rows, own[1], places, ends, weights[rank].npu(), *where, **options, **copied)
+        result = combine(
+            rows, own[1], places, ends, weights[rank].npu(), *where, **options, **copied
+        )
         factor = (weights.double() * gains[ids.long()] * active).sum(-1, keepdim=True)
         same(result, (x * factor)[rank])
 

@@ -114,7 +114,8 @@ def test_the_generic_chip_has_tags_and_any_source(rank, size):
                 work.wait()
         else:
             dist.recv(second := blank(8), 1, tag=2)
-            assert dist.recv(first := blank(8), tag=1) == 1
+            source = dist.recv(first := blank(8), tag=1)
+            assert source == 1
             same([first, second], [sample(1, 8), sample(2, 8)])
 
 

@@ -73,7 +73,10 @@ def mm_all_reduce(
     checks.limit(x1.numel() != 0 and x2.numel() != 0, "x1 and x2 cannot be empty")
     n = x2.shape[1]
     checks.require_shape("x3", x3, (*x1.shape[:-1], n))
-    wire_scales = {"comm_quant_scale_1": comm_quant_scale_1, "comm_quant_scale_2": comm_quant_scale_2}
+    wire_scales = {
+        "comm_quant_scale_1": comm_quant_scale_1,
+        "comm_quant_scale_2": comm_quant_scale_2,
+    }
     if x1.dtype != torch.int8 or x2.dtype != torch.int8:
         _refuse("x1 and x2", dequant_scale=dequant_scale, pertoken_scale=pertoken_scale)
         _refuse("x1 and x2", **wire_scales)

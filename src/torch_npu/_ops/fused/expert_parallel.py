@@ -174,7 +174,9 @@ def dispatch(x: Tensor, expert_ids: Tensor, **options: Any) -> tuple[Tensor, ...
     order, regrouping = order[: sum(sent)], _by_expert(arriving)
     chosen_weights = None if weights is None else weights.flatten()[order]
     parts = *_outgoing(x, routing, order, scales, quantises), chosen_weights
-    arrivals = [p if p is None else groups.all_to_all(routing.group, p, received, sent) for p in parts]
+    arrivals = [
+        p if p is None else groups.all_to_all(routing.group, p, received, sent) for p in parts
+    ]
     checks.require(
         sum(received) <= room,
         f"{sum(received)} rows arrived, but there is room for {room}. Set global_bs if the ranks' "
@@ -183,7 +185,9 @@ def dispatch(x: Tensor, expert_ids: Tensor, **options: Any) -> tuple[Tensor, ...
     for target, rows in zip((expanded, row_scales, row_weights), arrivals, strict=True):
         if rows is not None:
             target[: len(rows)] = rows[regrouping]
-    totals.copy_(arriving.sum(0) if options["expert_token_nums_type"] else arriving.sum(0).cumsum(0))
+    totals.copy_(
+        arriving.sum(0) if options["expert_token_nums_type"] else arriving.sum(0).cumsum(0)
+    )
     ends[: routing.experts] = arriving.T.flatten().cumsum(0)
     return results
 
@@ -215,7 +219,9 @@ def combine(
     routing = _route(expanded, expert_ids, options)
     (tokens, k), width = expert_ids.shape, expanded.shape[1]
     shared, original = options["shared_expert_x"], options.get("ori_x")
-    checks.limit_same_dtype(checks.HALVES, expand_x=expanded, shared_expert_x=shared, ori_x=original)
+    checks.limit_same_dtype(
+        checks.HALVES, expand_x=expanded, shared_expert_x=shared, ori_x=original
+    )
     checks.require_shape("shared_expert_x", shared, (tokens, width))
     checks.require_shape("ori_x", original, (tokens, width))
     checks.require(
