@@ -2,13 +2,15 @@
 
 import contextlib
 import gc
+import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from torch_npu import _compiler, _patches, distributed, npu, utils
-from torch_npu._chips.settings import settings
+from torch_npu._chips.settings import CHECK_FOLDER_VARIABLE, settings
 from torch_npu._core import native
 from torch_npu._formats import serialization, sharing, storage
 from torch_npu._kernels.copy import plan_copy
@@ -46,6 +48,15 @@ def install() -> None:
     except Exception as error:
         _failure = error
         raise
+    _join_check()
+
+
+def _join_check() -> None:
+    """Every process under `npu-emulator check` records its own findings."""
+    if folder := os.environ.get(CHECK_FOLDER_VARIABLE):
+        from torch_npu.emulator._recording import Recorder
+
+        Recorder(Path(folder)).install()
 
 
 def _install_device() -> None:
@@ -69,7 +80,8 @@ def _install_device() -> None:
 def install_chip_rules() -> None:
     chip, rules = settings().chip, native.rules
     rules.casts_double_to_float = rules.refuses_channels_last = chip.restricted
-    rules.refuses_absent_kernels = chip.restricted
+    rules.refuses_absent_kernels = rules.has_kernel_limits = chip.restricted
+    rules.refuses_fallback = aten.limits.fallback_is_disabled()
     rules.allow_internal_format = chip.allow_internal_format
     rules.set_inherit_format(storage.inherit_format)
     refusal = "" if chip.has_bfloat16 else f"{chip.name} does not support bfloat16."

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
 from torch_npu._chips.catalogue import CHIPS, DEFAULT_CHIP, Chip
 
 MAX_DEVICES = 64  # kMaxDevices in the core
+CHECK_FOLDER_VARIABLE = "_NPU_EMULATOR_CHECK_FOLDER"  # `npu-emulator check` sets it for its program
 _T = TypeVar("_T")
 
 
@@ -65,11 +64,15 @@ def _size(text: str) -> int | None:
 
 
 def _engine(text: str) -> str | None:
+    if text != "cuda":
+        return text if text == "cpu" else None
+    import torch  # only now, because the command line reads the settings without it
+
     # Counting devices does not start CUDA, so the process can still fork.
-    if text == "cuda" and not torch.cuda.device_count():
+    if not torch.cuda.device_count():
         lacking = "sees no NVIDIA GPU" if torch.version.cuda else "was built without CUDA"
         raise RuntimeError(
             f"NPU_EMULATOR_ENGINE is 'cuda', but torch {torch.__version__} {lacking}. "
             "Unset it to run on the CPU."
         )
-    return text if text in ("cpu", "cuda") else None
+    return text

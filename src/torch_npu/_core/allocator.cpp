@@ -73,7 +73,8 @@ struct Allocator final : c10::DeviceAllocator {
     reset_stats(resolve_device(device), &Stat::reset_peak);
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    return {capacity() - getDeviceStats(device).reserved_bytes[0].current, capacity()};
+    size_t reserved = getDeviceStats(device).reserved_bytes[0].current;
+    return {capacity() - std::min(capacity(), reserved), capacity()};
   }
 };
 

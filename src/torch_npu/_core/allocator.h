@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layout.h"
+#include "listener.h"
 
 namespace npu {
 
@@ -18,6 +19,7 @@ struct Block {
   int format = kUnlabelled;
   at::DimVector shape = {};                   // of the tensor that the storage was made for
   std::shared_ptr<const Layout> layout = {};  // set for private formats only
+  Notes notes = {};
 
   void label(at::IntArrayRef sizes) {
     format = default_format(sizes.size());

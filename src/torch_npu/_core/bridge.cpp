@@ -14,6 +14,18 @@
 namespace npu {
 namespace {
 
+void announce_fallback(const c10::OperatorHandle& op) {
+  auto name = c10::toString(op.operator_name());
+  if (tolerated("fallback", name)) return;
+  TORCH_CHECK(!rules.refuses_fallback, "The operator '", name, "' has no npu kernel, but CPU "
+              "fallback is disabled by TORCH_NPU_FALLBACK_CPU_DISABLE=1.");
+  static std::mutex mutex;
+  static std::unordered_set<std::string> announced;
+  if (std::lock_guard lock(mutex); !announced.insert(name).second) return;
+  TORCH_WARN("CAUTION: The operator '", name, "' is not currently supported on the NPU backend and "
+             "will fall back to run on the CPU. On the chip, that is slow.");
+}
+
 // One call of an operator.
 class Crossing {
  public:
@@ -26,6 +38,7 @@ class Crossing {
     TORCH_CHECK(!(route_.absent_on_chip && rules.refuses_absent_kernels), "CAUTION: The operator '",
                 op_.operator_name(), "' is not currently supported on the NPU backend, for sparse "
                 "tensors. Convert them with to_dense(), or move them to the CPU.");
+    if (route_.falls_back || route_.refuses_complex64) apply_kernel_limits();
     EngineScope scope(device_);
     if (!run_our_kernel()) {
       open();
@@ -49,6 +62,14 @@ class Crossing {
  private:
   c10::IValue& argument(size_t i) { return stack_[base_ + i]; }
   at::ArrayRef<c10::IValue> arguments() const { return at::ArrayRef(stack_).slice(base_, count_); }
+
+  void apply_kernel_limits() {
+    if (!rules.has_kernel_limits || in_reused_kernel) return;
+    if (route_.falls_back) announce_fallback(op_);
+    if (route_.refuses_complex64 && argument(0).toTensor().scalar_type() == at::kComplexFloat) {
+      refuse("dtype", c10::str(op_.operator_name().name, " is not implemented for DT_COMPLEX64."));
+    }
+  }
 
   template <class Convert>
   void map_results(Convert convert) {
@@ -206,6 +227,8 @@ struct BridgeKernel final : c10::OperatorKernel {
 void bridge_fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Route route(op);
   route.host_scalars.set();
+  route.falls_back = op.operator_name().getNamespace() != "aten" &&
+                     keys.highestPriorityTypeId() == c10::DispatchKey::PrivateUse1;
   if (!op.hasComputedKernelForDispatchKey(engine.keys(keys).highestPriorityTypeId())) {
     auto key = keys.highestPriorityTypeId();
     route.cpu_only = key == c10::DispatchKey::PrivateUse1 &&

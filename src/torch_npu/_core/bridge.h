@@ -31,6 +31,7 @@ struct Route {
   bool inherits_format = true, python_kernel = false, python_retry = false;
   std::optional<c10::DispatchKey> mixed_devices;
   bool absent_on_chip = false, reads_requires_grad = false;
+  bool falls_back = false, refuses_complex64 = false;
   std::shared_ptr<Launcher> launcher;
 };
 

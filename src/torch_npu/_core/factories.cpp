@@ -34,7 +34,6 @@ using std::optional;
 
 // Set inside operators that call empty_like, but whose results have the default format on the chip.
 thread_local bool drops_format = false;
-thread_local bool in_reused_kernel = false;
 
 template <class Work>
 auto while_set(bool& flag, Work work) {
@@ -83,8 +82,9 @@ bool is_refused(optional<MemoryFormat> format) {
 optional<MemoryFormat> requested(const Tensor& self, optional<MemoryFormat> format,
                                  const char* refusal) {
   if (!is_refused(format)) return format;
-  TORCH_CHECK(self.suggest_memory_format() == format, refusal);
-  return MemoryFormat::Preserve;
+  if (self.suggest_memory_format() == format) return MemoryFormat::Preserve;
+  refuse("format", refusal);
+  return format;
 }
 
 constexpr auto kOnlyContiguous =
@@ -106,7 +106,7 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at::Scalar
 
 Tensor empty(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout> layout,
              optional<at::Device> device, optional<bool> pinned, optional<MemoryFormat> format) {
-  TORCH_CHECK(!is_refused(format), kOnlyContiguous);
+  if (is_refused(format)) refuse("format", kOnlyContiguous);
   auto tensor = empty_strided(sizes, c10::contiguous_strides(sizes), dtype, layout, device, pinned);
   if (format) tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   return tensor;
@@ -161,7 +161,10 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::
                optional<MemoryFormat> format) {
   if (rules.casts_double_to_float && dtype == at::kDouble && self.scalar_type() != at::kDouble &&
       !layout && !device && user_is_asking()) {
-    TORCH_WARN_ONCE("Device do not support double dtype now, dtype cast replace with float.");
+    constexpr auto warning = "Device do not support double dtype now, dtype cast replace with float.";
+    if (!tolerated("downgrade", warning)) {
+      TORCH_WARN_ONCE(warning);
+    }
     dtype = at::kFloat;
   }
   format = requested(self, format, "Only contiguous_format or preserve_format is supported.");
@@ -185,7 +188,15 @@ bool copy_across_formats(const Tensor& to, const Tensor& from) {
   return true;
 }
 
+void check_copy_rank(const Tensor& to, const Tensor& from) {
+  if (to.dim() <= 8 || !rules.has_kernel_limits || to.device() != from.device()) return;
+  if (to.numel() == 0 || (to.is_contiguous() && from.is_contiguous()) || !user_is_asking()) return;
+  refuse("rank", c10::str("The self tensor cannot be larger than 8 dimensions, but this strided "
+                          "copy has ", to.dim(), "."));
+}
+
 Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
+  check_copy_rank(self, source);
   auto device = (on_npu(self) ? self : source).device().index();
   EngineScope scope(device);
   at::AutoDispatchBelowADInplaceOrView below_autograd;

@@ -63,7 +63,7 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
 
 // The CPU finishes each operator before it returns, so there is never anything to wait for, and an
 // event is the time at which it was recorded.
-struct HostGuard final : DeviceGuard {
+struct HostGuard : DeviceGuard {
   using Clock = std::chrono::steady_clock;
   static Clock::time_point& time_of(void* event) { return *static_cast<Clock::time_point*>(event); }
 
@@ -94,7 +94,7 @@ struct HostGuard final : DeviceGuard {
 };
 
 // Each stream and event is one of the engine's.
-struct AcceleratorGuard final : DeviceGuard {
+struct AcceleratorGuard : DeviceGuard {
   static const DeviceGuardImplInterface& real() {
     return *c10::impl::getDeviceGuardImpl(engine.type);
   }
@@ -135,13 +135,53 @@ struct AcceleratorGuard final : DeviceGuard {
   }
 };
 
+// Tells a running check how streams, events and the host wait for each other.
+template <class Guard>
+struct Heard final : Guard {
+  static bool tell(const char* action, void* event, c10::DeviceIndex device, c10::StreamId id) {
+    if (auto* current = listener.load()) current->ordered(action, event, device, id);
+    return true;
+  }
+  static bool tell(const char* action, void* event, const c10::Stream& stream) {
+    return tell(action, event, stream.device_index(), stream.id());
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag flag) const override {
+    Guard::record(event, stream, index, flag);
+    tell("record", *event, stream);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    Guard::block(event, stream);
+    tell("wait", event, stream);
+  }
+  bool queryEvent(void* event) const override {
+    return Guard::queryEvent(event) && tell("finish_event", event, -1, -1);
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    return Guard::queryStream(stream) && tell("finish_stream", nullptr, stream);
+  }
+  void synchronizeEvent(void* event) const override {
+    Guard::synchronizeEvent(event);
+    tell("finish_event", event, -1, -1);
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    Guard::synchronizeStream(stream);
+    tell("finish_stream", nullptr, stream);
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    Guard::synchronizeDevice(index);
+    tell("finish_device", nullptr, resolve_device(index), -1);
+  }
+};
+
 }  // namespace
 
 void install_guard() {
   if (engine.is_cpu()) {
-    c10::impl::registerDeviceGuard(kNPU, new HostGuard);
+    c10::impl::registerDeviceGuard(kNPU, new Heard<HostGuard>);
   } else {
-    c10::impl::registerDeviceGuard(kNPU, new AcceleratorGuard);
+    c10::impl::registerDeviceGuard(kNPU, new Heard<AcceleratorGuard>);
   }
 }
 

@@ -3,6 +3,8 @@
 #include <pthread.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
+#include "listener.h"
+
 namespace npu {
 namespace {
 
@@ -30,6 +32,7 @@ struct Account {
   DeviceStats stats;
   std::array<std::vector<size_t>, 3> segments;
   double fraction = 1;
+  size_t peak = 0;
 
   size_t allocated(Pools pool = kAll) const { return stats.allocated_bytes[pool].current; }
   size_t reserved(Pools pool = kAll) const { return stats.reserved_bytes[pool].current; }
@@ -62,7 +65,7 @@ struct Account {
 struct Ledger {
   std::mutex mutex;
   std::array<Account, kMaxDevices> accounts;
-  size_t capacity = 0;
+  size_t capacity = 0, overdraft_limit = 0;
   std::atomic<bool> runtime_started = false;  // in this process
 };
 
@@ -76,11 +79,11 @@ void start_runtime() {
   ledger.runtime_started = true;
 }
 
-bool try_charge(Account& account, size_t nbytes) {
+bool try_charge(Account& account, size_t nbytes, double limit) {
   size_t block = block_size(nbytes), segment = segment_size(block);
   auto pool = pool_of(block);
   auto fits = [&] { return account.allocated(pool) + block <= account.reserved(pool); };
-  auto can_grow = [&] { return account.reserved() + segment <= account.fraction * ledger.capacity; };
+  auto can_grow = [&] { return account.reserved() + segment <= limit; };
   if (!fits()) {
     if (!can_grow()) {
       ++account.stats.num_alloc_retries;
@@ -90,6 +93,7 @@ bool try_charge(Account& account, size_t nbytes) {
     account.segments[pool].push_back(segment);
     account.book_segment(&Stat::increase, pool, segment);
     ++account.stats.num_device_alloc;
+    account.peak = std::max(account.peak, account.reserved());
   }
   account.book_block(&Stat::increase, nbytes);
   return true;
@@ -108,6 +112,14 @@ void set_capacity(size_t nbytes) {
 
 size_t capacity() { return ledger.capacity; }
 
+void set_overdraft_limit(size_t nbytes) { ledger.overdraft_limit = nbytes; }
+
+size_t take_peak_memory(c10::DeviceIndex device) {
+  std::lock_guard lock(ledger.mutex);
+  auto& account = ledger.accounts[device];
+  return std::exchange(account.peak, account.reserved());
+}
+
 void set_memory_fraction(c10::DeviceIndex device, double fraction) {
   std::lock_guard lock(ledger.mutex);
   ledger.accounts[device].fraction = fraction;
@@ -117,11 +129,13 @@ void charge(c10::DeviceIndex device, size_t nbytes) {
   start_runtime();
   if (!nbytes) return;
   check_capacity(device, nbytes);
-  {
-    std::lock_guard lock(ledger.mutex);
-    if (try_charge(ledger.accounts[device], nbytes)) return;
-  }
-  throw_out_of_memory(device, nbytes, /*host=*/false);
+  std::unique_lock lock(ledger.mutex);
+  auto& account = ledger.accounts[device];
+  if (try_charge(account, nbytes, account.fraction * ledger.capacity)) return;
+  bool overdrawn = try_charge(account, nbytes, ledger.overdraft_limit);
+  lock.unlock();
+  if (!overdrawn) throw_out_of_memory(device, nbytes, /*host=*/false);
+  tolerated("memory", std::to_string(device));
 }
 
 void refund(c10::DeviceIndex device, size_t nbytes) {
@@ -131,7 +145,8 @@ void refund(c10::DeviceIndex device, size_t nbytes) {
 }
 
 void check_capacity(c10::DeviceIndex device, size_t nbytes) {
-  if (nbytes > ledger.capacity) throw_out_of_memory(device, nbytes, /*host=*/false);
+  if (nbytes <= std::max(ledger.capacity, ledger.overdraft_limit)) return;
+  throw_out_of_memory(device, nbytes, /*host=*/false);
 }
 
 void throw_out_of_memory(c10::DeviceIndex device, size_t nbytes, bool host) {
@@ -143,11 +158,12 @@ void throw_out_of_memory(c10::DeviceIndex device, size_t nbytes, bool host) {
   auto allowed = account.fraction < 1
                      ? format_size(account.fraction * ledger.capacity) + " allowed; "
                      : std::string();
+  size_t unreserved = ledger.capacity - std::min(ledger.capacity, account.reserved());
   auto message = c10::str(
       "NPU out of memory. Tried to allocate ", format_size(segment_size(block_size(nbytes))),
       " (NPU ", int(device), "; ", format_size(ledger.capacity), " total capacity; ",
       format_size(account.allocated()), " already allocated; ", format_size(account.allocated()),
-      " current active; ", format_size(ledger.capacity - account.reserved()), " free; ", allowed,
+      " current active; ", format_size(unreserved), " free; ", allowed,
       format_size(account.reserved()), " reserved in total by PyTorch).",
       host ? " The chip has room, but the machine that emulates it does not." : "");
   lock.unlock();

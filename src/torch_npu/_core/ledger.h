@@ -11,6 +11,10 @@ using c10::CachingDeviceAllocator::DeviceStats;
 
 void set_capacity(size_t nbytes);
 size_t capacity();
+// While a check runs, a device may grow past its capacity up to this size.
+void set_overdraft_limit(size_t nbytes);
+// The most that the device has reserved since the last call, whatever statistics were reset.
+size_t take_peak_memory(c10::DeviceIndex device);
 void set_memory_fraction(c10::DeviceIndex device, double fraction);
 
 // Books a block, or raises OutOfMemoryError.

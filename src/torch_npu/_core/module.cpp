@@ -15,6 +15,7 @@
 #include "guard.h"
 #include "hooks.h"
 #include "ledger.h"
+#include "observer.h"
 #include "pool.h"
 #include "process_group.h"
 #include "rules.h"
@@ -93,6 +94,8 @@ void choose(Route& route, const std::string& name, py::handle value) {
   else if (name == "python_retry") route.python_retry = value.cast<bool>();
   else if (name == "mixed_devices") route.mixed_devices = c10::parseDispatchKey(py::str(value));
   else if (name == "absent_on_chip") route.absent_on_chip = value.cast<bool>();
+  else if (name == "falls_back") route.falls_back = value.cast<bool>();
+  else if (name == "refuses_complex64") route.refuses_complex64 = value.cast<bool>();
   else if (name == "launcher") route.launcher = value.cast<std::shared_ptr<Launcher>>();
   else throw py::type_error("A route has no choice named " + name);
 }
@@ -172,6 +175,8 @@ void bind_rules(py::module_& m) {
       .def_readwrite("casts_double_to_float", &Rules::casts_double_to_float)
       .def_readwrite("refuses_channels_last", &Rules::refuses_channels_last)
       .def_readwrite("refuses_absent_kernels", &Rules::refuses_absent_kernels)
+      .def_readwrite("has_kernel_limits", &Rules::has_kernel_limits)
+      .def_readwrite("refuses_fallback", &Rules::refuses_fallback)
       .def_readwrite("allow_internal_format", &Rules::allow_internal_format)
       .def("refuse_dtype", [](Rules& self, at::ScalarType dtype, std::string reason) {
         self.dtype_refusals[size_t(dtype)] = std::move(reason);
@@ -235,6 +240,8 @@ void bind_runtime(py::module_& m) {
   m.def("set_memory_fraction", [](int device, double fraction) {
     set_memory_fraction(resolve_device(device), fraction);
   });
+  m.def("set_overdraft_limit", &set_overdraft_limit);
+  m.def("take_peak_memory", [](int device) { return take_peak_memory(resolve_device(device)); });
   m.def("default_generator", [](int device) { return default_generator(device); });
   m.def("derive_generator", [](int device) { return derive_generator({}, resolve_device(device)); });
 }
@@ -255,4 +262,5 @@ PYBIND11_MODULE(native, m) {
   npu::bind_rules(m);
   npu::bind_operators(m);
   npu::bind_process_group(m);
+  npu::observer::bind(m);
 }

@@ -52,6 +52,8 @@ class Rules:
     casts_double_to_float: bool
     refuses_channels_last: bool
     refuses_absent_kernels: bool
+    has_kernel_limits: bool
+    refuses_fallback: bool
     allow_internal_format: bool
     def refuse_dtype(self, dtype: torch.dtype, reason: str, /) -> None:
         """An empty reason allows the dtype again."""
@@ -103,3 +105,26 @@ class BackendOptions(torch._C._distributed_c10d.Backend.Options):
 class Backend(torch._C._distributed_c10d.Backend):
     """Hands each call to its subclass. `process_group.h` names the methods."""
     def __init__(self, rank: int, size: int, /) -> None: ...
+
+# For `npu-emulator check`.
+def observe(session: object | None, /) -> None:
+    """Show calls on the npu to an `emulator._session.Session`. None stops that."""
+
+def observed_call() -> tuple[int, str]:
+    """This thread's count of outermost calls, and the operator of the one in progress, if any."""
+
+def next_tick() -> int:
+    """A number above that of every kernel so far."""
+
+def follow_streams() -> None:
+    """From now on show the session every kernel, instead of noting uses on their storages."""
+
+def noted_uses(tensor: torch.Tensor, /) -> list[tuple[int, bool, str, int, int]]:
+    """The last read and write: tick, whether written, operator, first byte, number of bytes."""
+
+def follow_garbage(tensor: torch.Tensor, follow: bool, /) -> None:
+    """Choose whether the session sees every call on this storage."""
+
+def current_stream_id(device: int, /) -> int: ...
+def set_overdraft_limit(nbytes: int, /) -> None: ...
+def take_peak_memory(device: int, /) -> int: ...

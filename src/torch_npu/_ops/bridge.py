@@ -22,6 +22,8 @@ A route is a set of keywords for `native.bridge`. Arguments and results go by po
 - `python_kernel`: run the kernel under `PYTHON_KERNEL_KEY` instead of the engine's.
 - `python_retry`: run that kernel only after the engine's has raised.
 - `absent_on_chip`: refuse the call, except on the `generic` chip.
+- `falls_back`: the vendor has no kernel, so warn once that the chip would use the host.
+- `refuses_complex64`: the chip's kernel rejects that dtype in the first argument.
 - `launcher`: try our own kernel first.
 """
 
@@ -39,12 +41,18 @@ from torch_npu._ops.library import DEVICE_KEY, PYTHON_KERNEL_KEY, aten
 WIDENS = {"widens_float16": True, "widens_bfloat16": True}
 
 _routes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+_optional_routes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 _family_routes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 
 
 def route(name: str, **choices: Any) -> None:
     """Bridge the ATen operator `name` or `name.overload`. Calls for one operator add up."""
     _routes[name].update(choices)
+
+
+def route_if_bridged(name: str, **choices: Any) -> None:
+    """Make choices for one overload on dense tensors, without bridging it for their sake."""
+    _optional_routes[name].update(choices)
 
 
 def route_families(names: str, **choices: Any) -> None:
@@ -104,4 +112,4 @@ def bridge_at(key: str, name: str, **choices: Any) -> None:
 def register() -> None:
     """Call this last: it leaves alone what has a device kernel by now."""
     for name in (engine_operators() - operators_with_kernel(DEVICE_KEY)) | set(_routes):
-        bridge_at(DEVICE_KEY, name, **_routes.get(name, {}))
+        bridge_at(DEVICE_KEY, name, **_optional_routes.get(name, {}) | _routes.get(name, {}))

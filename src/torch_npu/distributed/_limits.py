@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._chips.objections import tolerated
 from torch_npu._chips.settings import settings
 from torch_npu.distributed._buffers import describe, is_private
 
@@ -36,7 +37,9 @@ def require(condition: Any, message: str) -> None:
 
 
 def limit(condition: Any, message: str) -> None:
-    require(condition or not settings().chip.restricted, message)
+    require(
+        condition or not settings().chip.restricted or tolerated("constraint", message), message
+    )
 
 
 def only(items: Sequence[Any]) -> Any:
@@ -76,16 +79,16 @@ def check(
     if not settings().chip.restricted:
         return
     if first.dtype not in _MOVED:
-        raise Refusal(f"Unsupported data type for HCCL process group: {first.dtype}.")
+        limit(False, f"Unsupported data type for HCCL process group: {first.dtype}.")
     for tensor in contiguous:
         if not tensor.is_contiguous() and not _is_channels_last(tensor):
-            raise Refusal(f"Tensors must be contiguous, but {_strides(tensor)}")
+            limit(False, f"Tensors must be contiguous, but {_strides(tensor)}")
     for tensor in dense:
         if not tensor.is_contiguous() and not torch.ops.aten.is_non_overlapping_and_dense(tensor):
-            raise Refusal(f"Tensors must be non-overlapping and dense, but {_strides(tensor)}")
+            limit(False, f"Tensors must be non-overlapping and dense, but {_strides(tensor)}")
     for tensor in (*contiguous, *dense):
         if (offset := tensor.storage_offset()) and is_private(tensor):
-            raise Refusal(f"In a private format, storage_offset must be 0, but it is {offset}.")
+            limit(False, f"In a private format, storage_offset must be 0, but it is {offset}.")
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch_npu._ops.aten import (
     half,
     host,
     layouts,
+    limits,
     recurrent,
     sync_batch_norm,
     vendor_inputs,
@@ -18,5 +19,5 @@ from torch_npu._ops.aten import (
 def register() -> None:
     for family in (accelerator, attention, dropout, recurrent, sync_batch_norm, vendor_inputs):
         family.register()
-    for table in (arguments, composites, half, host, layouts):
+    for table in (arguments, composites, half, host, layouts, limits):
         table.register()

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torch_npu._chips.objections import tolerated
 from torch_npu._chips.settings import settings
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -74,7 +75,7 @@ def require_dim(name: str, dim: int, tensor: Tensor) -> int:
 def limit(condition: Any, message: str) -> None:
     """`message` has no full stop: the chip's name follows it."""
     chip = settings().chip
-    if chip.restricted and not condition:
+    if chip.restricted and not condition and not tolerated("constraint", message):
         raise Refusal(f"{message} on {chip.name}.")
 
 

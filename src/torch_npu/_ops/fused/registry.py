@@ -148,11 +148,18 @@ class Operator:
         return tuple(result if is_alias else fresh(result) for result, is_alias in pairs)
 
 
-# After a graph break, Dynamo would trace into the kernels of an operator that runs eagerly. This
-# is `torch.compiler.disable` without its slow import.
 _NEVER_TRACED = eval_frame._FrameExecStrategy(*[eval_frame._FrameAction.SKIP] * 2)
-for _kernel in "run", "run_composite", "run_with_gradient", "check_then_bridge":
-    eval_frame.set_code_exec_strategy(getattr(Operator, _kernel).__code__, _NEVER_TRACED)
+
+
+def never_traced(*functions: Function) -> None:
+    """This is `torch.compiler.disable` without its slow import."""
+    for function in functions:
+        eval_frame.set_code_exec_strategy(function.__code__, _NEVER_TRACED)
+
+
+# After a graph break, Dynamo would trace into the kernels of an operator that runs eagerly.
+never_traced(Operator.run, Operator.run_composite)
+never_traced(Operator.run_with_gradient, Operator.check_then_bridge)
 
 
 def operator(

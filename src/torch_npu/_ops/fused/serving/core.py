@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_npu._chips.objections import tolerated
 from torch_npu._chips.settings import settings
 from torch_npu._ops.fused import checks
 from torch_npu._ops.fused.precision import wide
@@ -136,7 +137,7 @@ def check_triangle(name: str, mask: Tensor) -> None:
 
 def warn_of_nonsense(rule: str) -> None:
     """For a rule that the chip relies on without checking it."""
-    if settings().chip.restricted:
+    if settings().chip.restricted and not tolerated("unchecked-rule", rule):
         warnings.warn(f"{rule}. The chip would give wrong results.", stacklevel=2)
 
 

@@ -1,0 +1,80 @@
+"""The `npu-emulator` command. It never starts the device itself: child processes do."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from torch_npu._chips.settings import settings
+from torch_npu.emulator import _check, _housekeeping
+from torch_npu.emulator._report import printable
+
+_CHECK_USAGE = (
+    "npu-emulator check [--chip NAME] [--memory SIZE] [--json FILE] (SCRIPT | -m MODULE) [ARGS...]"
+)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="npu-emulator", description="Run PyTorch code written for Ascend chips, without one."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser(
+        "check",
+        usage=_CHECK_USAGE,
+        allow_abbrev=False,
+        help="run a program, and list what would go wrong on the chip",
+        epilog="The exit status is 0 when clean, 1 with findings, and 2 for a bad call or a "
+        "program that failed for another reason.",
+    )
+    check.add_argument("--chip", metavar="NAME", help="such as Ascend910B3 or Ascend310P3")
+    check.add_argument("--memory", metavar="SIZE", help="each device's capacity, such as 32GiB")
+    check.add_argument("--json", metavar="FILE", type=Path, help="write the findings there too")
+    check.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    check.add_argument("script", nargs=argparse.REMAINDER, help="a Python file and its arguments")
+    commands.add_parser("info", help="show the set-up, and any problem with it")
+    commands.add_parser("build", help="compile the device and the common kernels ahead of time")
+    commands.add_parser("clean", help="remove the compiled code")
+    options = parser.parse_args(arguments)
+    try:
+        if options.command == "check":
+            return _run_check(check, options)
+        if options.command == "build":
+            built = subprocess.run([sys.executable, "-m", "torch_npu.emulator._warm_up"])
+            return 2 if built.returncode else 0
+        return _housekeeping.info() if options.command == "info" else _housekeeping.clean()
+    except OSError as error:
+        print(f"npu-emulator: {printable(str(error))}", file=sys.stderr)
+        return 2
+
+
+def _run_check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    if options.module:
+        program = ["-m", *options.module, *options.script]
+    elif script := options.script[options.script[:1] == ["--"] :]:
+        if not os.path.exists(script[0]):
+            parser.error(f"there is no script {script[0]!r}")
+        program = ["--", *script]
+    else:
+        parser.error("name a script, or a module after -m")
+
+    given = {"NPU_EMULATOR_CHIP": options.chip, "NPU_EMULATOR_MEMORY": options.memory}
+    os.environ.update({name: value for name, value in given.items() if value is not None})
+    settings.cache_clear()
+    try:
+        settings()
+    except (ValueError, RuntimeError) as error:
+        message = str(error)
+        for name, value in given.items():
+            if value is not None:
+                message = message.replace(name, "--" + name.rpartition("_")[2].lower(), 1)
+        parser.error(printable(message))
+
+    if file := options.json:  # find out before a long run, not after it
+        if file.exists() and program[0] == "--" and file.samefile(program[1]):
+            parser.error("--json names the script itself")
+        writable = os.access(file if file.exists() else file.parent, os.W_OK)
+        if file.is_dir() or not writable:
+            parser.error(f"cannot write the file {str(file)!r}")
+    return _check.check(program, file)

@@ -1,0 +1,64 @@
+"""What a check finds. This module does not need torch."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Kind(NamedTuple):
+    effect: str  # what happens on the chip
+    advice: str
+
+
+# The most serious comes first.
+KINDS = {
+    "constraint": Kind("fails", "Change the call to meet this."),
+    "dtype": Kind("fails", "Use float32 or float16; view_as_real splits a complex tensor."),
+    "rank": Kind("fails", "Merge or squeeze dimensions first."),
+    "format": Kind("fails", "Keep the tensor contiguous and in a base format, such as ND."),
+    "memory": Kind("fails", "Use a smaller batch, checkpointing or more devices."),
+    "device": Kind("fails", ""),
+    "unchecked-rule": Kind("wrong results", "The kernel relies on this without checking it."),
+    "uninitialised": Kind("wrong results", "Fill it first, or use torch.zeros."),
+    "stream": Kind("wrong results", "Call wait_stream or wait_event first."),
+    "downgrade": Kind("less precise", "If float64 matters, do this step on the CPU."),
+    "undocumented-dtype": Kind("unconfirmed", "It may work; float32 is safer."),
+    "undocumented-rank": Kind("unconfirmed", "It may work; merging dimensions is safer."),
+    "fallback": Kind("slow", "Keep it out of hot loops, or use other operators."),
+}
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+
+@dataclass
+class Finding:
+    kind: str
+    op: str
+    file: str
+    line: int
+    count: int
+    message: str
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """One call can break several rules. Calls that differ only in sizes break the same."""
+        rule = re.sub(r"[\d, ]", "", self.message) if self.kind == "constraint" else None
+        return self.kind, self.op, self.file, self.line, rule
+
+
+def new_finding(kind: str, op: str, site: Site, problem: str) -> Finding:
+    return Finding(kind, op, *site, 1, f"{problem} {KINDS[kind].advice}".strip())
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Each finding once, with its counts added up, the most serious first."""
+    distinct: dict[object, Finding] = {}
+    for finding in findings:
+        if (first := distinct.setdefault(finding.identity, finding)) is not finding:
+            first.count += finding.count
+    order = list(KINDS)
+    return sorted(distinct.values(), key=lambda f: (order.index(f.kind), f.file, f.line))

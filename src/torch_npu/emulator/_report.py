@@ -1,0 +1,51 @@
+"""Lays out findings for a terminal. This module does not need torch."""
+
+import os
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from torch_npu.emulator._findings import KINDS, Finding
+
+_HEADINGS = ("ON THE CHIP", "KIND", "OPERATOR", "WHERE", "COUNT")
+
+
+def printable(text: str) -> str:
+    """Paths and messages come from the user's program, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def size(nbytes: float) -> str:
+    unit = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**unit:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[unit]}"
+
+
+def short_path(file: str) -> str:
+    try:
+        return file.removeprefix(os.getcwd() + os.sep)
+    except FileNotFoundError:  # the working directory is gone
+        return file
+
+
+def table(findings: Sequence[Finding]) -> str:
+    rows = [
+        (KINDS[f.kind].effect, f.kind, f.op, f"{short_path(f.file)}:{f.line}", str(f.count))
+        for f in findings
+    ]
+    cells = [[printable(cell) for cell in row] for row in [_HEADINGS, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    heading, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    columns = max(40, min(shutil.get_terminal_size((100, 0)).columns, 100))
+    wrapper = textwrap.TextWrapper(
+        columns, "    ", "    ", break_long_words=False, break_on_hyphens=False
+    )
+    entries = (
+        f"{line}\n{wrapper.fill(printable(finding.message))}"
+        for line, finding in zip(lines, findings, strict=True)
+    )
+    return "\n".join([heading, *entries])
+
+
+def headline(chip: str, findings: Sequence[Finding]) -> str:
+    count = len(findings)
+    return f"npu-emulator check: {count or 'no'} finding{'' if count == 1 else 's'} for {chip}"

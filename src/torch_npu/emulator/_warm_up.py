@@ -1,0 +1,59 @@
+"""`npu-emulator build`: fills the kernel cache, by making the calls that programs commonly make."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_npu
+from torch_npu._build.cache import cache_folder
+from torch_npu._chips.settings import settings
+from torch_npu._formats.layouts import Format, ranks_held
+from torch_npu.emulator._report import printable
+
+_MATRIX, _IMAGES, _VOLUMES = (64, 96), (4, 32, 16, 16), (2, 32, 4, 8, 8)
+_RAGGED = ((50, 70), (3, 20, 7, 7), (2, 20, 3, 5, 5))
+_PRIVATE = ("FRACTAL_NZ", "NC1HWC0", "FRACTAL_Z", "NDC1HWC0", "FRACTAL_Z_3D")
+
+
+def _random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.rand(shape).to("npu", dtype).requires_grad_()
+
+
+def _family_results(dtype: torch.dtype) -> Iterator[Tensor]:
+    matrix, images = _random(_MATRIX, dtype), _random(_IMAGES, dtype)
+    for x in (matrix, matrix.chunk(2, -1)[0], images):
+        yield F.silu(x)
+        yield F.silu(x.clone(), inplace=True)
+        yield F.threshold(x, 0.5, 0.0)
+        yield F.relu(x)
+        for channels in (1, x.shape[1]):
+            yield F.prelu(x, _random((channels,), dtype))
+    target = matrix.detach().round()
+    for weight, reduction in itertools.product((None, target), ("mean", "sum", "none")):
+        yield F.binary_cross_entropy(matrix, target, weight, reduction=reduction)
+    for align_corners in (False, True):
+        yield F.affine_grid(_random((4, 2, 3), dtype), list(_IMAGES), align_corners)
+
+
+def _cast_formats(dtype: torch.dtype) -> None:
+    for shape, name in itertools.product((_MATRIX, _IMAGES, _VOLUMES, *_RAGGED), _PRIVATE):
+        if len(shape) in ranks_held(Format[name]):
+            plain = torch.zeros(shape, dtype=dtype, device="npu")
+            torch_npu.npu_format_cast(plain, Format[name]).cpu()
+
+
+def main() -> None:
+    floats = [torch.float32, torch.float16, *[torch.bfloat16] * settings().chip.has_bfloat16]
+    for dtype in floats:
+        for result in _family_results(dtype):
+            result.backward(torch.ones_like(result))
+    for dtype in (*floats, torch.int8):
+        _cast_formats(dtype)
+    print(printable(f"The device and its common kernels are compiled, in {cache_folder()}."))
+
+
+if __name__ == "__main__":
+    main()

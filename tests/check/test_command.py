@@ -1,0 +1,201 @@
+"""The command line. A run that starts the device is slow, so each one shows several things."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+COMMAND = [sys.executable, "-m", "_npu_emulator_command"]
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments, script="", name="program.py", command=COMMAND, **variables):
+        (tmp_path / name).write_text(textwrap.dedent(script).lstrip("\n"))
+        environment = os.environ | {key: str(value) for key, value in variables.items()}
+        return subprocess.run(
+            [*command, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True,
+            timeout=600,
+        )  # fmt: skip
+
+    return run
+
+
+def rows(path):
+    findings = json.loads(path.read_text())["findings"]
+    return [(f["kind"], f["op"], Path(f["file"]).name, f["line"], f["count"]) for f in findings]
+
+
+def test_one_run_lists_everything_most_serious_first(run, tmp_path):
+    name = "a\x1b[2J.py"
+    script = """
+        import sys, torch
+        assert sys.argv[1:] == ["--json", "-m"] and __name__ == "__main__"
+        for _ in range(3):
+            torch.ones(2).npu().lgamma()
+        fits = torch.zeros(12 << 20, dtype=torch.int8, device="npu")
+        more = [torch.zeros(12 << 20, dtype=torch.int8, device="npu") for _ in range(3)]
+        torch.ones(2).npu().bfloat16()
+        print("the end")
+    """
+    options = ["--chip", "310p", "--memory", "20MiB", "--json", "out.json"]
+    done = run("check", *options, name, "--json", "-m", script=script, name=name)
+    assert (done.returncode, done.stdout) == (1, "the end\n"), done.stderr
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert document["chip"] == "Ascend310P3"
+    assert list(document["findings"][0]) == ["kind", "op", "file", "line", "count", "message"]
+    assert rows(tmp_path / "out.json") == [
+        ("dtype", "aten::to", name, 7, 1),
+        ("memory", "aten::zeros", name, 6, 1),
+        ("fallback", "aten::lgamma", name, 4, 3),
+    ]
+    assert "It has 20 MiB, and the peak is 58 MiB" in document["findings"][1]["message"]
+    assert "\x1b" not in done.stderr and r"a\x1b[2J.py:4" in done.stderr
+    assert "CAUTION" not in done.stderr
+
+
+def test_a_clean_module(run):
+    script = "import torch; torch.zeros(12 << 20, dtype=torch.int8, device='npu')"
+    done = run("check", "--memory", "14MiB", "-m", "program", script=script)
+    assert done.returncode == 0, done.stderr
+    assert "no findings" in done.stderr and "Peak memory: 14 MiB of 14 MiB" in done.stderr
+
+
+def test_findings_outlive_a_killed_program(run, tmp_path):
+    script = "import os, torch\ntorch.ones(2).npu().lgamma()\nos.kill(os.getpid(), 9)"
+    done = run("check", "--json", "out.json", "program.py", script=script)
+    assert done.returncode == 2 and "failed with signal 9" in done.stderr
+    assert rows(tmp_path / "out.json") == [("fallback", "aten::lgamma", "program.py", 2, 1)]
+
+
+def test_the_chips_error_in_a_child_process_is_a_finding(run, tmp_path):
+    script = """
+        import multiprocessing, sys, torch, torch_npu
+        def work():
+            torch_npu.npu_rms_norm(torch.ones(2, 8).npu(), None)
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start(), child.join()
+        sys.exit(child.exitcode)
+    """
+    done = run("check", "--json", "out.json", "program.py", script=script)
+    assert done.returncode == 1 and "could not carry on" in done.stderr, done.stderr
+    assert rows(tmp_path / "out.json") == [("constraint", "npu::npu_rms_norm", "program.py", 3, 1)]
+
+
+@pytest.mark.parametrize("script", ["raise KeyError", "exit(1)", "def"])
+def test_a_program_that_fails_for_another_reason(run, script):
+    assert run("check", "program.py", script=script).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("check", "name a script"),
+        ("check -m", "name a script"),
+        ("check absent.py", "no script 'absent.py'"),
+        ("check --chip H100 program.py", "--chip is 'H100', but it must be one of Ascend910B1"),
+        ("check --memory lots program.py", "--memory is 'lots'"),
+        ("check --json absent/out.json program.py", "cannot write"),
+        ("check --json program.py program.py", "the script itself"),
+    ],
+)
+def test_a_bad_call(run, arguments, words):
+    done = run(*arguments.split(), script="print('ran')")
+    assert (done.returncode, done.stdout) == (2, "") and words in done.stderr
+
+
+RANKS = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("hccl")
+    torch.npu.set_device(dist.get_rank())
+    gathered = torch.empty(4, dtype=torch.int32, device="npu")
+    dist.all_gather_into_tensor(gathered, torch.zeros(2, dtype=torch.int32).npu())
+    dist.all_reduce(gathered, dist.ReduceOp.BAND)
+    dist.all_reduce(gathered)
+    assert gathered.tolist() == [0] * 4
+    if dist.get_rank() == 1:
+        gathered.float().lgamma()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("outside", [True, False])
+def test_ranks_share_one_report(run, tmp_path, outside):
+    check = ["check", "--json", "out.json"]
+    if outside:
+        done = run(*check, *TWO_RANKS, "program.py", script=RANKS)
+    else:
+        launcher = [sys.executable, *TWO_RANKS, *COMMAND[1:]]
+        done = run(*check, "program.py", script=RANKS, command=launcher)
+    assert done.returncode == 1 and done.stderr.count("ON THE CHIP") == 1, done.stderr
+    assert rows(tmp_path / "out.json") == [
+        ("constraint", "c10d::allreduce_", "program.py", 6, 2),
+        ("fallback", "aten::lgamma", "program.py", 10, 1),
+    ]
+
+
+def test_info(run):
+    done = run("info", NPU_EMULATOR_DEVICES=3, NPU_EMULATOR_MEMORY="2GiB")
+    assert done.returncode == 0, done.stdout
+    assert "Ascend910B3, 2 GiB a device" in done.stdout and "Devices   3" in done.stdout
+
+
+def test_info_explains_every_problem_once(run):
+    done = run("info", NPU_EMULATOR_CHIP="H100", CXX="no-such-compiler")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stdout.count("NPU_EMULATOR_CHIP is 'H100'") == 1
+    assert "CXX names 'no-such-compiler'" in done.stdout
+
+
+def test_clean_removes_only_what_is_ours(run, tmp_path):
+    cache, key = tmp_path / "cache", "0123456789abcdef01234567"
+    ours = [
+        f"core/{key}.so",
+        f"core/{key}.so.lock",
+        f"core/{key}.so.building-x/a.o",
+        f"kernels/{key}.ptx",
+    ]
+    theirs = ["notes.txt", "kernels/mine.so", f"other/{key}.so"]
+    for name in ours + theirs:
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache / name).touch()
+    done = run("clean", NPU_EMULATOR_CACHE=cache)
+    assert done.returncode == 0 and "2 compiled files" in done.stdout
+    left = {str(path.relative_to(cache)) for path in cache.rglob("*")}
+    assert left == {*theirs, "kernels", "other"}
+
+
+def plugin_run(run, *options, script):
+    pytest_alone = [sys.executable, "-m", "pytest", "-q", "-p", "_npu_emulator_pytest"]
+    return run(
+        *options,
+        "program.py",
+        script=script,
+        command=pytest_alone,
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD=1,
+    )
+
+
+def test_the_plugin_does_nothing_unless_asked(run):
+    script = "import sys\ndef test(): assert not {'torch', 'torch_npu'} & set(sys.modules)"
+    assert "1 passed" in plugin_run(run, script=script).stdout
+
+
+def test_the_plugin_sets_the_chip_and_fails_tests_with_findings(run):
+    script = """
+        import torch, torch_npu
+        def test_slow():
+            torch.ones(2).npu().lgamma()
+        def test_grid(npu_dtype, npu_format):
+            assert torch.npu.get_device_name() == "Ascend310P3"
+            x = torch_npu.npu_format_cast(torch.ones(2, 3, 4, 5, dtype=npu_dtype).npu(), npu_format)
+            assert x.cpu().sum() == 120
+    """
+    output = plugin_run(run, "--npu-chip", "310P", "--npu-check", script=script).stdout
+    assert "1 failed, 8 passed, 4 skipped" in output, output
+    assert "aten::lgamma  program.py:3" in output
