@@ -34,6 +34,22 @@ def test_int32_indices_and_targets(function):
     assert_matches_cpu(run, x, indices, dtypes=[torch.float32], formats=[None, 3])
 
 
+@pytest.mark.parametrize("loss", [F.nll_loss, F.multi_margin_loss])
+def test_int32_targets_in_half_precision_round_once(loss):
+    def run(x, target):
+        return loss(x, target if x.is_cpu else target.int(), reduction="sum")
+
+    x, target = torch.rand(3000, 3, requires_grad=True), torch.randint(3, (3000,))
+    assert_matches_cpu(run, x, target, dtypes=[torch.float16, torch.bfloat16])
+
+
+def test_int32_targets_in_half_precision_fill_out():
+    x, out = torch.eye(2, device="npu").half(), torch.empty(0, device="npu").half()
+    target = torch.tensor([1, 1], dtype=torch.int32, device="npu")
+    assert torch._C._nn.multi_margin_loss(x, target, 1, 1, None, 0, out=out) is out
+    assert out.tolist() == [1, 0]
+
+
 def test_a_retry_keeps_the_real_error():
     x, target = torch.randn(2, 3, device="npu"), torch.tensor([0, 1], device="npu")
     with pytest.raises(RuntimeError, match="Long"):

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from torch_npu._chips.settings import settings
-from torch_npu._ops.aten.kernels import HALF_TYPES, with_out
+from torch_npu._ops.aten.kernels import HALF_TYPES, widen, with_out
 from torch_npu._ops.bridge import (
     WIDENS,
     engine_operators,
@@ -53,9 +54,21 @@ def _with_long_at(name: str, position: int) -> Callable[..., Any]:
         given = list(args)
         if given[position].dtype == torch.int32:
             given[position] = given[position].long()
+        if "loss" in name and given[0].dtype in HALF_TYPES:
+            return _rounded_once(_operator(name), given, kwargs)
         return _operator(name)(*given, **kwargs)
 
     return run
+
+
+def _rounded_once(operator: Any, args: list[Any], outs: dict[str, Tensor]) -> Any:
+    """A retry is past the bridge's own widening."""
+    wide_args, wide_outs = tree_map_only(Tensor, widen, (args, outs))
+    results, structure = tree_flatten(operator(*wide_args, **wide_outs))
+    if outs:
+        pairs = zip(outs.values(), results, strict=True)
+        return structure.unflatten([out.resize_(wide.shape).copy_(wide) for out, wide in pairs])
+    return structure.unflatten([wide.to(args[0].dtype) for wide in results])
 
 
 def _on_integers(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
