@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 
@@ -40,7 +41,7 @@ def test_a_llama_matches_the_cpu_in_loss_and_gradients(monkeypatch):
 def test_one_graph_serves_every_size_and_format_and_writes_back():
     def update(total, x):
         total[1:].add_(x.sin())
-        return x * 2
+        return x * 2 + torch.arange(x.shape[1], device=x.device.type)
 
     compiled = torch.compile(update, fullgraph=True, dynamic=True, backend="npu")
     for index, (rows, format) in enumerate([(5, 2), (19, NZ), (7, 3)]):
@@ -66,6 +67,7 @@ def test_formats_made_inside_a_graph_are_real_and_leave_the_input_alone():
         assert_close(plus_one, x.double() + 1)
 
 
+@torch._inductor.config.patch(emulate_precision_casts=True)  # round where eager mode does
 def test_fused_operators_under_autocast_on_the_second_device():
     def work(x, weight):
         with torch.npu.amp.autocast(dtype=torch.bfloat16):
@@ -106,3 +108,15 @@ def test_a_chain_is_one_kernel_and_the_cpus_code_is_untouched():
         assert_close(result, (x.double() * 2 + 1).tanh())
         assert code.count("async_compile.cpp_pybinding") == 1
         assert ("launch_on_npu" in code) == (device == "npu")
+
+
+@pytest.mark.skipif(settings().engine != "cpu", reason="the CUDA engine generates no code")
+@pytest.mark.parametrize("mode", [0, 1, 2])
+def test_inductor_expects_the_sizes_that_embedding_bag_returns(mode):
+    import torch._inductor.compile_fx
+
+    inputs = [t.npu() for t in (torch.ones(4, 2), torch.tensor([1, 2, 3]), torch.tensor([0, 2]))]
+    real = torch.ops.aten._embedding_bag(*inputs, False, mode)
+    with torch._subclasses.FakeTensorMode() as fakes:
+        fake = torch.ops.aten._embedding_bag(*map(fakes.from_tensor, inputs), False, mode)
+    assert [t.shape for t in fake] == [t.shape for t in real]

@@ -52,6 +52,19 @@ with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) a
     x.exp()
 assert "aten::exp" in profile.key_averages().table()
 
+dist = torch.distributed
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+assert dist.is_nccl_available() and dist.get_backend(dist.new_group([0], backend="nccl")) == "hccl"
+assert dist.device_mesh.init_device_mesh("cuda", (1,)).device_type == "npu"
+nn.parallel.DistributedDataParallel(model, device_ids=["cuda:0"])(x).sum().backward()
+graph, gathered = torch.cuda.CUDAGraph(), torch.zeros(2, device="cuda")
+with torch.cuda.graph(graph):
+    dist.all_gather_into_tensor(gathered, x)
+assert not gathered.any()
+graph.replay()
+assert gathered.all()
+dist.destroy_process_group()
+
 def work(x):
     return x + torch.ones(2, device="cuda") + x.cpu().to("cuda") * torch.cuda.is_available()
 

@@ -12,7 +12,7 @@ import torch_npu
 from torch_npu import npu
 from torch_npu._chips.settings import settings
 from torch_npu._ops import library
-from torch_npu._ops.fused.registry import _NEVER_TRACED
+from torch_npu._ops.fused.registry import _NEVER_TRACED, WRAPPERS
 from torch_npu._patches import compiler as patches
 
 _BACKEND_NAMES = ("npu", "npugraph_ex", "npugraphs")
@@ -20,10 +20,10 @@ _BELOW_THE_DISPATCHER = ("_build", "_formats", "_kernels", "_ops", "_patches", "
 
 
 class NpuInterface(device_interface.CpuInterface):
-    device, Event, Stream = npu.device, npu.Event, npu.Stream
+    device, Event, Stream = npu.device, npu.Event, npu.Stream  # type: ignore[assignment]
 
     current_device = staticmethod(npu.current_device)
-    current_stream = staticmethod(npu.current_stream)  # type: ignore[assignment]
+    current_stream = staticmethod(npu.current_stream)
     device_count = staticmethod(npu.device_count)
     is_available = staticmethod(npu.is_available)
     is_bf16_supported = staticmethod(npu.is_bf16_supported)
@@ -31,6 +31,9 @@ class NpuInterface(device_interface.CpuInterface):
     set_stream = staticmethod(npu.set_stream)
     stream = staticmethod(npu.stream)
     synchronize = staticmethod(npu.synchronize)
+
+    class Worker(device_interface.CpuInterface.Worker):
+        current_device = staticmethod(npu.current_device)
 
     @staticmethod
     def is_triton_capable(device: Any = None) -> bool:
@@ -67,12 +70,12 @@ def _keep_dynamo_out_of_the_device() -> None:
     """
     root = os.path.dirname(torch_npu.__file__)
     folders = tuple(os.path.join(root, name, "") for name in _BELOW_THE_DISPATCHER)
-    public = {value for value in vars(torch_npu).values() if type(value) is FunctionType}
+    public = [*vars(torch_npu).values(), *WRAPPERS.values()]  # users may compile these themselves
     for function in gc.get_objects():
         is_ours = type(function) is FunctionType and function.__code__.co_filename.startswith(
             folders
         )
-        if is_ours and function not in public:
+        if is_ours and not any(function is value for value in public):
             _never_trace(function.__code__)
 
 

@@ -70,6 +70,7 @@ def install() -> None:
         "npu", CppScheduling, NpuWrapper, device_custom_pass=_CacheKey()
     )
     common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
+    patches.infer_embedding_bags_as_the_cpu()
     patches.schedule_npu_nodes_as_the_cpus()
     _lower_keeping_format(torch.ops.npu.npu_format_cast.default, runtime.cast_to_new_storage)
     _lower_keeping_format(*[torch.ops.npu.empty_with_format.default] * 2)

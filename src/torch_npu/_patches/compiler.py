@@ -27,6 +27,21 @@ def teach_dynamo_the_runtime() -> None:
     torch._dynamo.decorators._disallow_in_graph_helper(False)(torch.ops.npu.npu_format_cast_)
 
 
+def infer_embedding_bags_as_the_cpu() -> None:
+    """The sizes of this operator's auxiliary results depend on the device, and Inductor checks."""
+    from torch import _meta_registrations as meta
+
+    device_of = meta.device_hint
+
+    @functools.wraps(device_of)
+    def device_hint(tensor: torch.Tensor) -> str:
+        device = device_of(tensor)
+        is_bag = sys._getframe(1).f_code.co_name.startswith("meta_embedding_bag")
+        return "cpu" if device == "npu" and is_bag else device
+
+    meta.device_hint = device_hint
+
+
 def schedule_npu_nodes_as_the_cpus() -> None:
     """Inductor takes every device that it does not know for a GPU with Triton kernels."""
     from torch._inductor import scheduler, utils

@@ -14,6 +14,7 @@ import torch
 import torch.utils._device
 
 from torch_npu import npu, profiler
+from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._chips.settings import settings
 from torch_npu._import_hooks import when_imported
 from torch_npu.contrib import _translation as translation
@@ -35,7 +36,7 @@ _TAKING_DEVICES = {
         Tensor.new_zeros Tensor.pin_memory Tensor.to UntypedStorage.__new__ autocast.__init__
         fft.fftfreq fft.rfftfreq nn.Module.to nn.Module.to_empty
         nn.parallel.DistributedDataParallel.__init__ utils._device.DeviceContext.__init__
-        npu.device.__init__ npu.Stream.__new__
+        distributed.ProcessGroup._get_backend npu.device.__init__ npu.Stream.__new__
     """,
     "torch.distributed.device_mesh": "DeviceMesh.__init__ init_device_mesh",
     "torch.distributed.fsdp": "FullyShardedDataParallel.__init__",
@@ -130,7 +131,8 @@ def _replace_collectives() -> None:
         translated = translation.taking_backend(getattr(dist, name), position)
         for module in dist, dist.distributed_c10d:
             setattr(module, name, translated)
-    dist.is_nccl_available = lambda: dist.is_backend_available("hccl")
+    dist.is_nccl_available = dist.is_hccl_available
+    dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = ProcessGroupHCCL
     dist.Backend.default_device_backend_map.pop("cuda", None)
 
 
