@@ -71,6 +71,12 @@ def on_cuda():
     return settings().engine == "cuda"
 
 
+needs_gloo = pytest.mark.skipif(
+    on_cuda() and torch.cuda.device_count() > 1,
+    reason="NCCL has no tags, and its watchdog ends the process at a fault",
+)
+
+
 def _serve(pipe, rank, size, store, init):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)

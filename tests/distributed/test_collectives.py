@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed.nn.functional
 from torch.distributed import ReduceOp
 
 import torch_npu
@@ -195,6 +196,8 @@ def test_functional_collectives(rank, size):
     gathered = functional.all_gather_tensor_autograd(x.requires_grad_(), 0, world)
     (gathered * (rank + 1)).sum().backward()
     same(x.grad + 0, torch.full((size, 3), size * (size + 1) / 2))
+    gathered = torch.distributed.nn.functional._all_gather_base(blank(size * size, 3), x)
+    same(torch.autograd.grad((gathered * (rank + 1)).sum(), x)[0], (x.grad + 0).cpu())
 
 
 @on_ranks(1, 2, 4)

@@ -9,22 +9,25 @@ import torch
 import torch.distributed as dist
 
 import torch_npu
-from distributed.ranks import backend_of, blank, everyones, group_of_all, on_ranks, same, sample
+from distributed.ranks import (
+    backend_of,
+    blank,
+    everyones,
+    group_of_all,
+    needs_gloo,
+    on_ranks,
+    same,
+    sample,
+)
 
 BRIEF = timedelta(seconds=1)
 
 
-def on_gloo():
-    """NCCL's watchdog ends the process instead of raising."""
-    return backend_of()._communicator.transport.blocks_host
-
-
+@needs_gloo
 @on_ranks(3, may_die=[2])
 def test_a_killed_rank(rank, size):
-    if not on_gloo():
-        return
     dist.barrier()
-    backend_of().set_timeout(5 * BRIEF)
+    dist.group.WORLD.set_timeout(5 * BRIEF)
     if rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     work = dist.all_reduce(blank(1000), async_op=True)
@@ -35,10 +38,9 @@ def test_a_killed_rank(rank, size):
         dist.broadcast(blank(1), 0)
 
 
+@needs_gloo
 @on_ranks(2)
 def test_a_rank_that_skips_a_call_and_recovery(rank, size):
-    if not on_gloo():
-        return
     calls = {
         "all_gather_into_tensor": lambda **group: dist.all_gather_into_tensor(
             blank(2), blank(1), **group
@@ -49,22 +51,21 @@ def test_a_rank_that_skips_a_call_and_recovery(rank, size):
         for name, call in calls.items():
             patience = backend_of(group).options._timeout
             if rank == 0:
-                backend_of(group).set_timeout(BRIEF)
+                group.set_timeout(BRIEF)
                 with pytest.raises(
                     dist.DistBackendError, match=f"(?s)hccl {name} failed.*Timed out"
                 ):
                     call(group=group)
-                backend_of(group).set_timeout(patience)
+                group.set_timeout(patience)
             dist.barrier()
             assert dist.reinit_process_group(group) is group
             dist.all_reduce(x := sample(rank, 3).npu(), group=group)
             same(x, everyones(size, 3).sum(0))
 
 
+@needs_gloo
 @on_ranks(2)
 def test_waiting_with_a_timeout_leaves_the_call_running(rank, size):
-    if not on_gloo():
-        return
     x = sample(rank, 3).npu()
     if rank == 0:
         work = dist.irecv(x, 1)
@@ -127,6 +128,6 @@ def test_disagreements_show_both_sides(rank, size):
         assert got == either([0, 1], None)
         assert backend_of(group).get_hccl_comm_name(rank)
         if rank == 0:
-            backend_of(group).set_timeout(BRIEF)
+            group.set_timeout(BRIEF)
             with pytest.raises(dist.DistBackendError, match=r"barrier.*ranks \[1\] did not arrive"):
                 dist.barrier(**on)

@@ -23,6 +23,7 @@ from distributed.ranks import (
     sample,
 )
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu._patches import distributed as patches
 from torch_npu.testing import common_distributed
 
 
@@ -74,9 +75,11 @@ def test_options(rank, size):
 
 @on_ranks(4, bind=True)
 def test_a_bound_device_and_a_mesh_that_splits_the_group(rank, size):
-    mesh = dist.init_device_mesh("npu", (2, 2), mesh_dim_names=("rows", "columns"))
-    check_sum(rank, [rank % 2, rank % 2 + 2], mesh.get_group("rows"))
-    check_sum(rank, [rank // 2 * 2, rank // 2 * 2 + 1], mesh.get_group("columns"))
+    for _ in range(2):
+        mesh = dist.init_device_mesh("npu", (2, 2), mesh_dim_names=("rows", "columns"))
+        check_sum(rank, [rank % 2, rank % 2 + 2], mesh.get_group("rows"))
+        check_sum(rank, [rank // 2 * 2, rank // 2 * 2 + 1], mesh.get_group("columns"))
+        patches._divide_meshes_without_splitting()  # which only some versions get otherwise
     group = dist.new_group([1, 2])
     if rank in (1, 2):
         check_sum(rank, [1, 2], group)

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 import chips
 import torch_npu
-from distributed.ranks import backend_of, blank, everyones, on_ranks, same, sample
+from distributed.ranks import backend_of, blank, everyones, needs_gloo, on_ranks, same, sample
 from torch_npu import Format, get_npu_format, npu_format_cast
 
 
@@ -104,10 +104,9 @@ def test_the_generic_chip_lifts_the_limits(rank, size):
         gather_on_the_backend(rank, size)
 
 
+@needs_gloo
 @on_ranks(2)
 def test_the_generic_chip_has_tags_and_any_source(rank, size):
-    if not backend_of()._communicator.transport.blocks_host:
-        return  # NCCL has neither
     with chips.chip("generic"):
         if rank:
             for work in [dist.isend(sample(tag, 8).npu(), 0, tag=tag) for tag in (1, 2)]:

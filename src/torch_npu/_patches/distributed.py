@@ -10,6 +10,7 @@ from torch_npu._core import native
 from torch_npu._import_hooks import when_imported
 from torch_npu.distributed._collectives import gathering_for
 
+_FUNCTIONAL = "torch.distributed.nn.functional"
 _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
 
 
@@ -18,7 +19,10 @@ def apply() -> None:
     _let_hccl_compare_ranks_itself()
     _give_npu_the_fake_process_group()
     _let_hccl_lead_its_groups()
+    if "accelerator" not in torch.distributed.split_group.__code__.co_names:
+        _divide_meshes_without_splitting()
     when_imported(_SHARDED_SCALER, _scale_sharded_gradients_on_npu)
+    when_imported(_FUNCTIONAL, _differentiate_hccl_gathers)
 
 
 def _let_hccl_gather() -> None:
@@ -90,7 +94,37 @@ def _let_hccl_lead_its_groups() -> None:
     c10d._new_process_group_helper = create_group
 
 
+def _divide_meshes_without_splitting() -> None:
+    """Where it sees a GPU, torch 2.11 splits a mesh's bound group through its CUDA backend."""
+    meshes: Any = torch.distributed.device_mesh
+    split = meshes.split_group
+
+    @functools.wraps(split)
+    def split_group(parent_pg: Any, split_ranks: list[list[int]], **options: Any) -> Any:
+        if torch.device("npu") not in parent_pg._device_types:
+            return split(parent_pg, split_ranks, **options)
+        return torch.distributed.new_subgroups_by_enumeration(split_ranks, **options)[0]
+
+    meshes.split_group = split_group
+
+
 def _scale_sharded_gradients_on_npu() -> None:
     """The vendor's ShardedGradScaler is for npu. PyTorch's would switch off for want of CUDA."""
     initialise = sys.modules[_SHARDED_SCALER].ShardedGradScaler.__init__
     initialise.__defaults__ = ("npu", *initialise.__defaults__[1:])
+
+
+def _differentiate_hccl_gathers() -> None:
+    """The backward of `_all_gather_base` takes backends from a fixed list. The vendor adds hccl."""
+    function = sys.modules[_FUNCTIONAL]._AllGatherBase
+    elsewhere = function.backward
+
+    def backward(context: Any, grad: torch.Tensor) -> Any:
+        if grad.device.type != "npu":
+            return elsewhere(context, grad)
+        group: Any = context.group or torch.distributed.group.WORLD
+        part = grad.new_empty(len(grad) // group.size(), *grad.shape[1:])
+        group._reduce_scatter_base(part, grad.contiguous()).wait()
+        return None, part, None
+
+    function.backward = staticmethod(backward)

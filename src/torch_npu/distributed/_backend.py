@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import copy
-import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -174,9 +173,7 @@ class ProcessGroupHCCL(native.Backend):
 
     def _set_default_timeout(self, timeout: timedelta) -> None:
         self._options._timeout = timeout
-        transport = self._communicator.transport
-        transport.backend._set_default_timeout(timeout)
-        self._communicator.transport = dataclasses.replace(transport, timeout=timeout)
+        self._communicator.transport = self._communicator.transport.with_default_timeout(timeout)
 
     def _split(
         self, store: dist.Store, ranks: list[int], name: str, timeout: timedelta

@@ -112,10 +112,9 @@ class Communicator:
     def close(self, gently: bool) -> None:
         if gently:
             self.drain(self.transport.timeout.total_seconds())
-            self.transport.backend.shutdown()
         else:
             self._failure = "it was aborted."
-            self.transport.backend.abort()
+        self.transport.close(gently)
 
     def _start(
         self, name: str, results: Sequence[Tensor], parts: Sequence[_Part], may_block: bool

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu import npu
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 
@@ -24,7 +25,7 @@ class Lane:
         self._changed = threading.Condition()
         self._runner: int | None = None  # the thread that is in a job
         self._has_worker = False
-        self._streams: dict[torch.device, torch.Stream] = {}
+        self._streams: dict[torch.device, npu.Stream] = {}
 
     def submit(self, job: Job, may_block: bool) -> None:
         """If the caller may block and the lane is free, the caller runs the job itself."""
@@ -56,9 +57,9 @@ class Lane:
             return contextlib.nullcontext()
         device = tensors[0].device
         if device not in self._streams:
-            self._streams[device] = torch.Stream(device)
+            self._streams[device] = npu.Stream(device)
         stream = self._streams[device]
-        stream.wait_stream(torch.accelerator.current_stream(device))
+        stream.wait_stream(npu.current_stream(device))
         for tensor in tensors:
             tensor.record_stream(stream)
         return _using(stream, tensors[0])
@@ -94,14 +95,14 @@ def has_streams() -> bool:
 
 
 @contextlib.contextmanager
-def _using(stream: torch.Stream, tensor: Tensor) -> Iterator[None]:
+def _using(stream: npu.Stream, tensor: Tensor) -> Iterator[None]:
     """Make the stream current both for npu operators and for those on engine aliases."""
     cuda: Any = torch._C  # `transfer_to_npu` replaces the functions of torch.cuda
     card = native.physical_bytes(tensor).device.index
     previous, _, kind = cuda._cuda_getCurrentStream(card)
     cuda._cuda_setStream(stream_id=stream.stream_id, device_index=card, device_type=kind)
     try:
-        with stream:
+        with npu.stream(stream):
             yield
     finally:
         cuda._cuda_setStream(stream_id=previous, device_index=card, device_type=kind)

@@ -45,6 +45,10 @@ class Post:
     def accept(self, sending: bool, tensors: list[Tensor], peer: int | None, tag: int) -> Message:
         limits.check([tensor := limits.only(tensors)])
         limits.limit(peer is not None, "ProcessGroupHCCL does not support recv from any source.")
+        limits.require(
+            peer is not None or self._store is None,
+            "With TORCH_DISTRIBUTED_DEBUG=DETAIL, the source must be given.",
+        )
         restricted = settings().chip.restricted
         message = Message(sending, tensor, peer, 0 if restricted else tag)
         if peer is not None:

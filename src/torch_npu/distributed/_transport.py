@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -26,16 +26,23 @@ def connect(
     `device` is the npu that this rank is expected to use.
     """
     backend = _c10d.ProcessGroupGloo(_c10d.PrefixStore("gloo", store), rank, size, timeout)
-    gloo = Transport(backend, _HOST, timeout)
+    gloo = Transport(backend, backend, _HOST, timeout)
     card = _card_of(device)
     cards = torch.empty(size, dtype=torch.int64, device=_HOST)
     gloo.all_gather(cards, torch.tensor([_identity(card)], device=_HOST))
     if len(set(cards.tolist()) - {0}) < size:
         return gloo
-    options = _c10d.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    backend = _c10d.ProcessGroupNCCL(_c10d.PrefixStore("nccl", store), rank, size, options)
-    return Transport(backend, card, timeout)
+
+    def nccl(purpose: str) -> Any:
+        options = _c10d.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return _c10d.ProcessGroupNCCL(_c10d.PrefixStore(purpose, store), rank, size, options)
+
+    # Messages must not queue behind collectives, nor wait for other ranks to connect.
+    collectives, messenger = nccl("collectives"), nccl("messages")
+    if size > 1:
+        messenger.eager_connect_single_device(card)
+    return Transport(collectives, messenger, card, timeout)
 
 
 def _card_of(device: torch.device) -> torch.device:
@@ -62,6 +69,7 @@ class Transport:
     """
 
     backend: Any
+    messenger: Any  # the backend for point-to-point messages
     device: torch.device
     timeout: timedelta
 
@@ -96,22 +104,31 @@ class Transport:
     def exchange(self, messages: Sequence[tuple[bool, Tensor, int, int]]) -> None:
         """Each message is (sending, data, peer, tag). They all start before any is awaited."""
         if not self.blocks_host:
-            self.backend._start_coalescing()
+            self.messenger._start_coalescing()
         works = [
-            (self.backend.send if sending else self.backend.recv)([_bytes(data)], peer, tag)
+            (self.messenger.send if sending else self.messenger.recv)([_bytes(data)], peer, tag)
             for sending, data, peer, tag in messages
         ]
         if self.blocks_host:
             for work in works:
                 work.wait(self.timeout)
         else:
-            self.backend._end_coalescing().wait()
+            self.messenger._end_coalescing().wait()
 
     def receive_from_anyone(self, data: Tensor, tag: int) -> int:
         """Return the sender."""
-        work = self.backend.recv_anysource([_bytes(data)], tag)
+        work = self.messenger.recv_anysource([_bytes(data)], tag)
         work.wait(self.timeout)
         return work._source_rank()
+
+    def with_default_timeout(self, timeout: timedelta) -> "Transport":
+        for backend in {self.backend, self.messenger}:
+            backend._set_default_timeout(timeout)
+        return replace(self, timeout=timeout)
+
+    def close(self, gently: bool) -> None:
+        for backend in dict.fromkeys([self.backend, self.messenger]):
+            backend.shutdown() if gently else backend.abort()
 
     def _options(self, kind: str, **fields: Any) -> Any:
         options = getattr(_c10d, f"{kind}Options")()
