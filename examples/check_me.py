@@ -1,4 +1,4 @@
-"""This would pass on a CPU. See what an Ascend chip makes of it:
+"""Each of the faults here would cost a run on a real chip. One check lists them all:
 
 npu-emulator check examples/check_me.py
 """

@@ -6,8 +6,13 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+from torch_npu._kernels import cpu
+from torch_npu.emulator import _warm_up
 
 COMMAND = [sys.executable, "-m", "_npu_emulator_command"]
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
@@ -120,12 +125,13 @@ RANKS = """
     assert gathered.tolist() == [0] * 4
     if dist.get_rank() == 1:
         gathered.float().lgamma()
-    dist.destroy_process_group()
+    dist.all_reduce(gathered[dist.get_rank():])
 """
 
 
 @pytest.mark.parametrize("outside", [True, False])
-def test_ranks_share_one_report(run, tmp_path, outside):
+def test_ranks_share_one_report(run, tmp_path, monkeypatch, outside):
+    monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
     check = ["check", "--json", "out.json"]
     if outside:
         done = run(*check, *TWO_RANKS, "program.py", script=RANKS)
@@ -135,6 +141,7 @@ def test_ranks_share_one_report(run, tmp_path, outside):
     assert done.returncode == 1 and done.stderr.count("ON THE CHIP") == 1, done.stderr
     assert rows(tmp_path / "out.json") == [
         ("constraint", "c10d::allreduce_", "program.py", 6, 2),
+        ("constraint", "c10d::allreduce_", "program.py", 11, mock.ANY),  # a rank may be killed
         ("fallback", "aten::lgamma", "program.py", 10, 1),
     ]
 
@@ -150,6 +157,15 @@ def test_info_explains_every_problem_once(run):
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stdout.count("NPU_EMULATOR_CHIP is 'H100'") == 1
     assert "CXX names 'no-such-compiler'" in done.stdout
+
+
+def test_build_leaves_common_calls_nothing_to_compile(monkeypatch):
+    monkeypatch.setattr(_warm_up, "_DTYPES", (torch.float32,))
+    _warm_up.main()
+    kernels = cpu.load.cache_info().currsize
+    x = torch.rand(24, 1000, device="npu", requires_grad=True)
+    torch.nn.functional.silu(x).backward(torch.ones_like(x))
+    assert cpu.load.cache_info().currsize == kernels
 
 
 def test_clean_removes_only_what_is_ours(run, tmp_path):

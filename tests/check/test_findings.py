@@ -106,9 +106,22 @@ def test_the_program_carries_on_with_the_right_numbers():
         program()
 
 
+@pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
 def test_an_ordinary_error_is_no_finding():
     with pytest.raises(RuntimeError, match="must match"):
         findings_of(lambda: rand(2) + rand(3))
+    with pytest.raises(torch.linalg.LinAlgError):  # although the call has a finding too
+        findings_of(lambda: torch.cholesky(-rand(2, 2)))
+
+
+def test_a_refused_gradient_is_blamed_on_its_forward_call():
+    def program(*size):
+        theta = rand(1, len(size), len(size) + 1, requires_grad=True)
+        grid = F.affine_grid(theta, [1, 1, *size], align_corners=False)  # here
+        grid.sum().backward()
+
+    only_finding(program, "constraint", "aten::affine_grid_generator_backward", 2, 2, 2)
+    assert_clean(program, 2, 2)
 
 
 def networks():
@@ -145,3 +158,23 @@ def test_a_llama_trains_clean(dtype):
 def test_a_resnet_trains_clean():
     model, images = networks().resnet18(), torch.randn(2, 3, 32, 32)
     assert_clean(train, model, images, torch.arange(2), torch.optim.SGD, None)
+
+
+def test_collectives_of_one_rank(tmp_path):
+    """A refusal is a finding, whether or not the program can carry on past it."""
+    dist = torch.distributed
+
+    def reduce(dtype):
+        dist.all_reduce(torch.ones(2, dtype=dtype).npu())  # here
+
+    def broadcast(root):
+        dist.broadcast(rand(2), group_src=root)  # here
+
+    dist.init_process_group("hccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        only_finding(reduce, "constraint", "c10d::allreduce_", torch.float64)
+        only_finding(broadcast, "constraint", "c10d::broadcast_", 1)
+        assert_clean(reduce, torch.float32)
+        assert_clean(broadcast, 0)
+    finally:
+        dist.destroy_process_group()

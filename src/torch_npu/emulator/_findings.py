@@ -44,7 +44,7 @@ class Finding:
     message: str
 
     @property
-    def identity(self) -> tuple[object, ...]:
+    def identity(self) -> tuple[str, str, str, int, str | None]:
         """One call can break several rules. Calls that differ only in sizes break the same."""
         rule = re.sub(r"[\d, ]", "", self.message) if self.kind == "constraint" else None
         return self.kind, self.op, self.file, self.line, rule

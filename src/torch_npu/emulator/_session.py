@@ -17,9 +17,11 @@ from torch_npu._chips import objections
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._formats.storage import describe
+from torch_npu._ops.fused import checks
 from torch_npu._ops.fused.registry import never_traced
+from torch_npu.distributed import _limits as collective_limits
 from torch_npu.emulator import _sites
-from torch_npu.emulator._findings import Finding, Site, new_finding
+from torch_npu.emulator._findings import KINDS, Finding, Site, new_finding
 from torch_npu.emulator._operators import Level, Operand, Operator, on_npu, tensors_in
 from torch_npu.emulator._report import short_path, size
 from torch_npu.emulator._streams import Stream, Streams, Use
@@ -33,12 +35,14 @@ _PROBLEMS = {
 # Errors after which no program can carry on, by words that they contain.
 _FATAL = {
     "NPU out of memory": "memory",
+    "is None, but it must be a tensor": "constraint",
+    "the ranks disagree": "constraint",
     "takes npu tensors only": "device",
     "Cannot re-initialize NPU": "device",
     "Expected all tensors to be on the same device": "device",
     "not currently supported on the NPU backend": "constraint",
 }
-_REFUSING_FOLDERS = tuple(_sites.PACKAGE + folder for folder in ("_ops", "distributed"))
+_REFUSALS = (checks.Refusal, collective_limits.Refusal)
 
 
 @dataclass(slots=True)
@@ -57,9 +61,9 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.number, self.op = -1, ""
-        self.reported: set[object] = set()
+        self.reported: set[tuple[Any, ...]] = set()
         self.unjudged_dtype: torch.dtype | None = None
-        self.failure: tuple[str, Site, bool] | None = None  # and whether it had a finding
+        self.failure: tuple[str, Site, bool] | None = None  # and whether the chip refuses it
         self.replaying = False
 
     def refreshed(self) -> "_Thread":
@@ -116,15 +120,15 @@ class Session:
         failure = self._thread.failure if is_latest else None
         in_backward = any(frame.f_code.co_name == "_engine_run_backward" for frame, _ in lines)
         if failure and (in_backward or failure[1] == site):
-            op, site, had_finding = failure
-            if had_finding:  # the error comes of carrying on
+            op, site, refused = failure
+            if refused:  # the error comes of carrying on
                 return True
         if not isinstance(error, RuntimeError | ValueError) or "the emulator" in message:
             return False
         kind = next((kind for words, kind in _FATAL.items() if words in message), None)
         if kind == "memory" and "The chip has room" in message:
             return False
-        if not kind and lines and lines[0][0].f_code.co_filename.startswith(_REFUSING_FOLDERS):
+        if not kind and any(isinstance(e, _REFUSALS) for e in (error, error.__context__)):
             kind = "constraint"
         if kind:
             named = re.search(r"'(\w+::\w+)'", message) if not op.count("::") else None
@@ -179,7 +183,8 @@ class Session:
 
     def failed(self) -> None:
         thread = self._thread.refreshed()
-        thread.failure = thread.op, self._sites.current(), bool(thread.reported)
+        refused = any(KINDS[kind].effect == "fails" for kind, *_ in thread.reported)
+        thread.failure = thread.op, self._sites.current(), refused
 
     def tolerates(self, kind: str, message: str) -> bool:
         thread = self._thread.refreshed()

@@ -13,6 +13,7 @@ from torch_npu._chips.settings import settings
 from torch_npu._formats.layouts import Format, ranks_held
 from torch_npu.emulator._report import printable
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 _MATRIX, _IMAGES, _VOLUMES = (64, 96), (4, 32, 16, 16), (2, 32, 4, 8, 8)
 _RAGGED = ((50, 70), (3, 20, 7, 7), (2, 20, 3, 5, 5))
 _PRIVATE = ("FRACTAL_NZ", "NC1HWC0", "FRACTAL_Z", "NDC1HWC0", "FRACTAL_Z_3D")
@@ -46,11 +47,11 @@ def _cast_formats(dtype: torch.dtype) -> None:
 
 
 def main() -> None:
-    floats = [torch.float32, torch.float16, *[torch.bfloat16] * settings().chip.has_bfloat16]
-    for dtype in floats:
-        for result in _family_results(dtype):
+    for dtype in _DTYPES:
+        if dtype == torch.bfloat16 and not settings().chip.has_bfloat16:
+            continue
+        for result in _family_results(dtype) if dtype.is_floating_point else ():
             result.backward(torch.ones_like(result))
-    for dtype in (*floats, torch.int8):
         _cast_formats(dtype)
     print(printable(f"The device and its common kernels are compiled, in {cache_folder()}."))
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_npu._chips.objections import tolerated
 from torch_npu._chips.settings import settings
 from torch_npu._kernels.geometry import Operand
 from torch_npu._kernels.plan import Plan, Results, Sum
@@ -93,7 +94,8 @@ def _backward_with_autograd(
 ) -> torch.Tensor:
     """PyTorch has no derivative for this operator: it differentiates its composite instead."""
     op = torch.ops.aten.affine_grid_generator_backward.default
-    if len(size) != 4 and settings().chip.restricted:
+    refused = len(size) != 4 and settings().chip.restricted
+    if refused and not tolerated("constraint", "The chip has no gradient for a 5-D affine_grid."):
         raise RuntimeError(
             "AffineGridGeneratorBackward needs 4d (spatial) input. The chip has no gradient for "
             f"size {list(size)}; NPU_EMULATOR_CHIP=generic computes it."
