@@ -305,8 +305,8 @@ def _host_waits(call: Call, results: list[Any]) -> bool:
 
 
 def _function_called(lines: list[Any]) -> str:
-    """The outermost of our functions in a stack, for a call that is no operator."""
+    """Names a call that is no operator: our outermost function in the stack, or the innermost."""
     ours = [
         frame.f_code for frame, _ in lines if frame.f_code.co_filename.startswith(_sites.PACKAGE)
     ]
-    return ours[-1].co_name if ours else "-"
+    return ours[-1].co_name if ours else lines[0][0].f_code.co_name if lines else "-"
