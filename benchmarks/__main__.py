@@ -15,13 +15,24 @@ if any(os.environ.get(name) != value for name, value in WARM_HEAP.items()):
 
 import torch._functorch.config  # noqa: E402
 
-from benchmarks import attention, collectives, compiled, families, formats, gpu, models, overhead  # noqa: E402
+from benchmarks import (  # noqa: E402
+    attention,
+    collectives,
+    compiled,
+    families,
+    formats,
+    fused,
+    gpu,
+    models,
+    overhead,
+)
 from benchmarks.timing import ENGINE, Row  # noqa: E402
 
 SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
     "cpu": {
         "families": families.run,
         "packing": formats.packing,
+        "fused": fused.run,
         "overhead": overhead.run,
         "compiled": compiled.run,
         "attention": attention.run,

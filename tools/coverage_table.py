@@ -2,11 +2,11 @@
 
 import collections
 import functools
-import re
 import textwrap
 from pathlib import Path
 
 import torch_npu
+from torch_npu._ops.fused.absent import vendor_operators
 from torch_npu._ops.fused.registry import OPERATORS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,14 +16,9 @@ INTRODUCTION = """\
 # Operator coverage
 
 Every operator that Ascend/op-plugin (517f2e7) exposes or documents, by its name in `torch_npu`.
-A partial operator lacks what its row names, and an absent one is not defined.
+A partial operator lacks what its row names, and an absent one raises `NotImplementedError`.
 `python tools/coverage_table.py` writes this page.
 """
-
-
-def vendor_operators() -> dict[str, list[str]]:
-    _, *parts = re.split(r"\[(.+)\]", (ROOT / "tools/vendor_operators.txt").read_text())
-    return {title: names.split() for title, names in zip(parts[::2], parts[1::2], strict=True)}
 
 
 def registered() -> dict[str, str]:
@@ -37,9 +32,8 @@ def registered() -> dict[str, str]:
 
 
 def state(name: str, missing: str) -> str:
-    found = functools.reduce(
-        lambda owner, part: getattr(owner, part, None), name.split("."), torch_npu
-    )
+    *owners, last = name.split(".")
+    found = vars(functools.reduce(getattr, owners, torch_npu)).get(last)
     return "absent" if found is None else "partial" if missing else "done"
 
 

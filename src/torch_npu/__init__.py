@@ -16,6 +16,7 @@ from torch_npu._ops.formats import (
     npu_format_cast,
     npu_format_cast_,
 )
+from torch_npu._ops.fused.absent import stand_in as _stand_in
 from torch_npu._ops.fused.dtype_codes import CODES as _DTYPE_CODES
 
 __version__ = _torch.__version__.partition("+")[0] + "+emulator"
@@ -41,9 +42,11 @@ __all__ += [name for name in _operators if not name.startswith("_")]
 
 
 def __getattr__(name: str) -> object:
-    """The subpackages that load on first use."""
+    """The subpackages that load on first use, and the operators that we lack."""
     if name in ("contrib", "optim", "profiler"):
         return _importlib.import_module(f"{__name__}.{name}")
+    if refusal := _stand_in(name):
+        return refusal
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,6 +1,5 @@
 """The five families against float64, and proof that our kernels are what ran."""
 
-import contextlib
 import math
 
 import pytest
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 
 import torch_npu
 from chips import chip
-from torch_npu._ops.families.planned import launchers
+from launches import on_our_kernels
 from torch_npu.emulator.testing import assert_close, assert_matches_cpu
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -32,13 +31,6 @@ SPECIAL = [
     3e38,
 ]
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
-
-
-@contextlib.contextmanager
-def on_our_kernels(*names):
-    before = {name: launchers[name].runs for name in names}
-    yield
-    assert [name for name in names if launchers[name].runs == before[name]] == []
 
 
 def normal(*shape):

@@ -37,6 +37,9 @@ bool describe(const c10::IValue& value, Words& words) {
     words.append({'B', value.toBool()});
   } else if (value.isDouble()) {
     words.append({'D', std::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isString()) {
+    words.append({'S', std::ssize(value.toStringRef())});
+    words.append(value.toStringRef().begin(), value.toStringRef().end());
   } else if (value.isList()) {
     words.append({'L', std::ssize(value.toListRef())});
     for (const auto& item : value.toListRef()) {

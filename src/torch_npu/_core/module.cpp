@@ -34,6 +34,7 @@ py::object to_python(const c10::IValue& value) {
   if (value.isInt()) return py::int_(value.toInt());
   if (value.isBool()) return py::bool_(value.toBool());
   if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isString()) return py::str(value.toStringRef());
   if (value.isList()) return py::cast(value.toIntVector());
   return py::none();
 }

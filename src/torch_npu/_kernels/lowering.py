@@ -238,8 +238,8 @@ class Lowering:
                 return b.bitcast(arguments[0], result)
             case "to_float":
                 return b.sitofp(arguments[0], result)
-            case "fma":
-                return self.call(f"llvm.fmuladd.v{lanes}f32", result, *arguments)
+            case "fmuladd" | "sqrt":
+                return self.call(f"llvm.{operation}.v{lanes}f32", result, *arguments)
             case "require":
                 holds = self.call(f"llvm.vector.reduce.and.v{lanes}i1", result.element, *arguments)
                 with b.if_then(b.not_(holds), likely=False):

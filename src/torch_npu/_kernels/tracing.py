@@ -90,6 +90,9 @@ class Value:
     def to_float(self) -> Value:
         return self.apply("to_float", self, dtype=torch.float32)
 
+    def sqrt(self) -> Value:
+        return self.apply("sqrt", self)
+
     def at_least(self, bound: Number) -> Value:
         """NaN stays NaN, here and in `at_most`."""
         return where(self < bound, bound, self)
@@ -106,7 +109,7 @@ def where(condition: Value, yes: Value | Number, no: Value | Number) -> Value:
 
 def fma(a: Value, b: Value | Number, c: Value | Number) -> Value:
     """a * b + c, rounded once where the processor can."""
-    return a.apply("fma", a, b, c)
+    return a.apply("fmuladd", a, b, c)
 
 
 def require(condition: Value, complaint: str) -> None:

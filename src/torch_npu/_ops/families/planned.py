@@ -10,13 +10,17 @@ from torch_npu._ops.bridge import route
 launchers: dict[str, native.Launcher] = {}  # each counts the calls that it served
 
 
+def counted_launcher(name: str, planner: Planner) -> native.Launcher:
+    launchers[name] = launcher(planner)
+    return launchers[name]
+
+
 def plans(*names: str) -> Callable[[Planner], Planner]:
     """Make the function the planner of these ATen operators. See `_kernels.plan.launcher`."""
 
     def register(planner: Planner) -> Planner:
         for name in names:
-            launchers[name] = launcher(planner)
-            route(name, launcher=launchers[name])
+            route(name, launcher=counted_launcher(name, planner))
         return planner
 
     return register

@@ -7,11 +7,11 @@ from torch_npu._kernels.tracing import Value, fma
 from torch_npu._ops.families.planned import output, plans, share_a_float_type
 
 
-def _silu(x: Value) -> Value:
+def silu(x: Value) -> Value:
     return x / (1.0 + exp(-x))
 
 
-def _silu_backward(grad: Value, x: Value) -> Value:
+def silu_backward(grad: Value, x: Value) -> Value:
     sigmoid = x.like(1.0) / (1.0 + exp(-x))
     return grad * sigmoid * fma(x, 1.0 - sigmoid, 1.0)
 
@@ -20,7 +20,7 @@ def _silu_backward(grad: Value, x: Value) -> Value:
 def _plan(plan: Plan, x: Operand, out: Operand | None = None) -> Operand | None:
     if not share_a_float_type(x) or not (out := output(plan, out, x.sizes, x)):
         return None
-    plan.map(_silu, [x], [out])
+    plan.map(silu, [x], [out])
     return out
 
 
@@ -36,5 +36,5 @@ def _plan_backward(
     shape = broadcast_shape(grad.sizes, x.sizes)
     if not share_a_float_type(grad, x) or not (out := output(plan, out, shape, grad, x)):
         return None
-    plan.map(_silu_backward, [grad, x], [out])
+    plan.map(silu_backward, [grad, x], [out])
     return out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_npu._ops.fused import checks
+from torch_npu._ops.fused import checks, kernels
 from torch_npu._ops.fused.gelu import APPROXIMATIONS
 from torch_npu._ops.fused.gradients import Call, Gradient
 from torch_npu._ops.fused.precision import wide
@@ -31,13 +31,20 @@ def _swiglu_gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
     return {"self": torch.ops.npu.npu_swiglu_backward(dy, call.self, call.dim)}
 
 
-@operator("npu_swiglu(Tensor self, int dim=-1) -> Tensor", gradient=Gradient(_swiglu_gradient))
+@operator(
+    "npu_swiglu(Tensor self, int dim=-1) -> Tensor",
+    gradient=Gradient(_swiglu_gradient),
+    planner=kernels.swiglu,
+)
 def swiglu(x: Tensor, dim: int) -> Tensor:
     gate, linear = _halves("self", x, dim)
     return functional.silu(gate).mul_(linear).to(x.dtype)
 
 
-@operator("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
+@operator(
+    "npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
+    planner=kernels.swiglu_backward,
+)
 def swiglu_backward(dy: Tensor, x: Tensor, dim: int) -> Tensor:
     gate, linear = _halves("self", x, dim)
     checks.require_shape("grad_output", dy, gate.shape)

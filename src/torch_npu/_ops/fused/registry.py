@@ -12,6 +12,8 @@ from torch._C._dynamo import eval_frame
 from torch._library import simple_registry
 
 from torch_npu._core import native
+from torch_npu._kernels.plan import Plan, Planner, Results
+from torch_npu._ops.families.planned import counted_launcher
 from torch_npu._ops.fused import functionalization
 from torch_npu._ops.fused.checks import Absent, Refusal
 from torch_npu._ops.fused.gradients import Gradient, differentiate
@@ -91,6 +93,12 @@ class Operator:
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._with_fresh_results(self.function, self.bind(args, kwargs))
 
+    def plan(self, planner: Planner, plan: Plan, *args: Any) -> Results:
+        """A missing tensor is left to the function, which refuses it."""
+        arguments = self.bind(args, {})
+        complete = all(arguments[name] is not None for name in self.required_tensors)
+        return planner(plan, *args) if complete else None
+
     def run_fake(self, /, *args: Any, **kwargs: Any) -> Any:
         if any(self.returns_alias):
             functionalization.twin_of(self.overload)  # a graph from a compiler's cache may call it
@@ -167,6 +175,7 @@ def operator(
     *,
     fake: Function | None = None,
     gradient: Gradient | None = None,
+    planner: Planner | None = None,
     check_on_npu: Function | None = None,
     on_npu: bool = False,
     random: bool = False,
@@ -182,6 +191,7 @@ def operator(
 
     - `fake`: infers the results' shapes, where the function cannot run without values.
     - `gradient`: a `Gradient`.
+    - `planner`: plans our own kernel, which takes the calls that it can.
     - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats. It may return
       arguments to replace, by name.
     - `on_npu`: the function itself gets the npu tensors, and no device check is made.
@@ -239,6 +249,7 @@ def operator(
             host_arguments=[list(op.defaults).index(name) for name in host_arguments],
             inherits_format=False,
             python_kernel=True,
+            launcher=planner and counted_launcher(full_name, functools.partial(op.plan, planner)),
         )
         return function
 

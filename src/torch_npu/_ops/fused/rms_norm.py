@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.fused import checks
+from torch_npu._ops.fused import checks, kernels
 from torch_npu._ops.fused.gradients import Call, Gradient
 from torch_npu._ops.fused.precision import wide
 from torch_npu._ops.fused.registry import operator
@@ -39,6 +39,7 @@ def _gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
 @operator(
     "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     gradient=Gradient(_gradient, saved_results=[1]),
+    planner=kernels.rms_norm,
 )
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     checks.limit_dtype(checks.FLOATS, self=x)
@@ -63,7 +64,9 @@ def _add_and_normalise(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) ->
     return *normalise(total, gamma, epsilon), total.to(x1.dtype)
 
 
-@operator(f"npu_add_rms_norm({_SUM_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+@operator(
+    f"npu_add_rms_norm({_SUM_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", planner=kernels.add_rms_norm
+)
 def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
     y, rstd, total = _add_and_normalise(x1, x2, gamma, epsilon)
     return y.to(x1.dtype), rstd, total
@@ -93,7 +96,8 @@ def add_rms_norm_in_place(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float)
 
 
 @operator(
-    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)"
+    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
+    planner=kernels.rms_norm_backward,
 )
 def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
     dims = normalised_dims(x, gamma)

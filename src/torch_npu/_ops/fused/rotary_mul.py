@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.fused import checks
+from torch_npu._ops.fused import checks, kernels
 from torch_npu._ops.fused.gradients import Call, Gradient, named
 from torch_npu._ops.fused.precision import wide
 from torch_npu._ops.fused.registry import operator
@@ -47,6 +47,7 @@ def _gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
     "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', "
     "Tensor? rotate=None) -> Tensor",
     gradient=Gradient(_gradient),
+    planner=kernels.rotary_mul,
 )
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
     cos, sin = _coefficients(x, cos, sin, mode)
@@ -63,7 +64,8 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str, rotate: Tensor | 
 
 @operator(
     "npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, "
-    "str rotary_mode='half') -> (Tensor, Tensor, Tensor)"
+    "str rotary_mode='half') -> (Tensor, Tensor, Tensor)",
+    planner=kernels.rotary_mul_backward,
 )
 def rotary_mul_backward(
     dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str

@@ -1,0 +1,182 @@
+"""Our own kernels for the fused operators that every language model calls.
+
+Each planner takes only calls that every chip accepts. The rest, bad ones included, go on to the
+operator's Python function, which has the checks.
+"""
+
+import math
+
+import torch
+
+from torch_npu._kernels.geometry import Operand, broadcast_shape
+from torch_npu._kernels.plan import Plan, Results, Sum
+from torch_npu._kernels.tracing import Value, fma
+from torch_npu._ops.families.planned import share_a_float_type
+from torch_npu._ops.families.silu import silu, silu_backward
+
+_RANKS = range(1, 9)
+_LONGEST_ROTATED = 895
+
+
+def _halves(x: Operand, dim: int = -1) -> tuple[Operand, Operand]:
+    sizes = list(x.sizes)
+    sizes[dim] //= 2
+    return x.view(sizes, x.strides), x.view(sizes, x.strides, sizes[dim] * x.strides[dim])
+
+
+def _splits(x: Operand, dim: int) -> bool:
+    rank = len(x.sizes)
+    return rank in _RANKS and -rank <= dim < rank and x.sizes[dim] % 2 == 0
+
+
+def _swiglu(gate: Value, linear: Value) -> Value:
+    return silu(gate) * linear
+
+
+def _swiglu_backward(dy: Value, gate: Value, linear: Value) -> tuple[Value, Value]:
+    return silu_backward(dy * linear, gate), silu(gate) * dy
+
+
+def swiglu(plan: Plan, x: Operand, dim: int) -> Results:
+    if not share_a_float_type(x) or not _splits(x, dim):
+        return None
+    gate, linear = _halves(x, dim)
+    y = plan.empty(gate.sizes, x.dtype)
+    plan.map(_swiglu, [gate, linear], [y])
+    return y
+
+
+def swiglu_backward(plan: Plan, dy: Operand, x: Operand, dim: int) -> Results:
+    if not share_a_float_type(x, dy) or not _splits(x, dim) or dy.sizes != _halves(x, dim)[0].sizes:
+        return None
+    dx = plan.empty(x.sizes, x.dtype)
+    plan.map(_swiglu_backward, [dy, *_halves(x, dim)], _halves(dx, dim))
+    return dx
+
+
+def _rotate(
+    a: Value, b: Value, cos_a: Value, cos_b: Value, sin_a: Value, sin_b: Value
+) -> tuple[Value, ...]:
+    return fma(a, cos_a, -(b * sin_a)), fma(b, cos_b, a * sin_b)
+
+
+def _rotate_backward(da: Value, db: Value, a: Value, b: Value, *angles: Value) -> tuple[Value, ...]:
+    cos_a, cos_b, sin_a, sin_b = angles
+    dx = fma(da, cos_a, db * sin_b), fma(db, cos_b, -(da * sin_a))
+    return *dx, da * a, db * b, -(da * b), db * a
+
+
+def _rotates(x: Operand, cos: Operand, sin: Operand, mode: str) -> bool:
+    return (
+        mode == "half"
+        and share_a_float_type(x, cos, sin)
+        and len(x.sizes) == len(cos.sizes) in (3, 4)
+        and cos.sizes == sin.sizes
+        and broadcast_shape(x.sizes, cos.sizes) == x.sizes
+        and x.sizes[-1] == cos.sizes[-1] <= _LONGEST_ROTATED
+        and _splits(x, -1)
+    )
+
+
+def _all_halves(*operands: Operand) -> list[Operand]:
+    return [half for operand in operands for half in _halves(operand)]
+
+
+def rotary_mul(
+    plan: Plan, x: Operand, cos: Operand, sin: Operand, mode: str, matrix: Operand | None
+) -> Results:
+    if matrix or not _rotates(x, cos, sin, mode):
+        return None
+    y = plan.empty(x.sizes, x.dtype)
+    plan.map(_rotate, _all_halves(x, cos, sin), _halves(y))
+    return y
+
+
+def rotary_mul_backward(
+    plan: Plan, dy: Operand, x: Operand, cos: Operand, sin: Operand, mode: str
+) -> Results:
+    if not _rotates(x, cos, sin, mode) or (dy.sizes, dy.dtype) != (x.sizes, x.dtype):
+        return None
+    dx, dcos, dsin = (plan.empty(model.sizes, x.dtype) for model in (x, cos, sin))
+    outputs = [*_halves(dx), *map(Sum, _all_halves(dcos, dsin))]
+    plan.map(_rotate_backward, _all_halves(dy, x, cos, sin), outputs)
+    return dx, dcos, dsin
+
+
+def _square(x: Value) -> Value:
+    return x * x
+
+
+def _add_and_square(x1: Value, x2: Value) -> tuple[Value, Value]:
+    return x1 + x2, _square(x1 + x2)
+
+
+def _inverse_root(mean_square: Value, epsilon: Value) -> Value:
+    return epsilon.like(1.0) / (mean_square + epsilon).sqrt()
+
+
+def _normalise(rstd: Value, gamma: Value, x: Value, addend: Value | None = None) -> Value:
+    return (x if addend is None else x + addend) * rstd * gamma
+
+
+def _projection(dy: Value, x: Value, gamma: Value, rstd: Value) -> Value:
+    return dy * gamma * (x * rstd)
+
+
+def _normalise_backward(
+    dy: Value, x: Value, gamma: Value, rstd: Value, projection: Value
+) -> tuple[Value, Value]:
+    unit = x * rstd
+    return fma(-unit, projection, dy * gamma) * rstd, dy * unit
+
+
+def _row_shape(x: Operand, gamma: Operand) -> tuple[int, ...] | None:
+    """The shape of a statistic over the dimensions that gamma covers."""
+    rank = len(gamma.sizes)
+    fits = len(x.sizes) in _RANKS and rank and x.sizes[-rank:] == gamma.sizes
+    if not (fits and share_a_float_type(x) and gamma.dtype in (x.dtype, torch.float32)):
+        return None
+    return (*x.sizes[:-rank], *[1] * rank)
+
+
+def _row_mean(plan: Plan, rows: tuple[int, ...], gamma: Operand) -> Sum:
+    return Sum(plan.empty(rows, torch.float32), 1 / math.prod(gamma.sizes))
+
+
+def _finish_norm(
+    plan: Plan, mean_square: Sum, gamma: Operand, epsilon: float, *terms: Operand
+) -> tuple[Operand, Operand]:
+    y, rstd = plan.empty(terms[0].sizes, terms[0].dtype), mean_square.target
+    plan.map(_inverse_root, [rstd, plan.scalar(epsilon, torch.float32)], [rstd])
+    plan.map(_normalise, [rstd, gamma, *terms], [y])
+    return y, rstd
+
+
+def rms_norm(plan: Plan, x: Operand, gamma: Operand, epsilon: float) -> Results:
+    if not (rows := _row_shape(x, gamma)):
+        return None
+    mean_square = _row_mean(plan, rows, gamma)
+    plan.map(_square, [x], [mean_square])
+    return _finish_norm(plan, mean_square, gamma, epsilon, x)
+
+
+def add_rms_norm(plan: Plan, x1: Operand, x2: Operand, gamma: Operand, epsilon: float) -> Results:
+    rows = _row_shape(x1, gamma)
+    if not rows or x1.sizes != x2.sizes or not share_a_float_type(x1, x2, gamma):
+        return None
+    total, mean_square = plan.empty(x1.sizes, x1.dtype), _row_mean(plan, rows, gamma)
+    plan.map(_add_and_square, [x1, x2], [total, mean_square])
+    return *_finish_norm(plan, mean_square, gamma, epsilon, x1, x2), total
+
+
+def rms_norm_backward(
+    plan: Plan, dy: Operand, x: Operand, gamma: Operand, rstd: Operand
+) -> Results:
+    rows = _row_shape(x, gamma)
+    if (dy.sizes, dy.dtype, rstd.sizes, rstd.dtype) != (x.sizes, x.dtype, rows, torch.float32):
+        return None
+    projection = _row_mean(plan, rstd.sizes, gamma)
+    plan.map(_projection, [dy, x, gamma, rstd], [projection])
+    dx, dgamma = plan.empty(x.sizes, x.dtype), plan.empty(gamma.sizes, torch.float32)
+    plan.map(_normalise_backward, [dy, x, gamma, rstd, projection.target], [dx, Sum(dgamma)])
+    return dx, dgamma
