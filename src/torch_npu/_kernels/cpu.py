@@ -36,7 +36,7 @@ def _sum_sizes(nest: Nest) -> list[int]:
 
 
 def _work(nest: Nest) -> int:
-    return nest.count * (nest.depth.size if nest.depth else 1)
+    return nest.elements * (nest.depth.size if nest.depth else 1)
 
 
 def _tasks_wanted(nest: Nest) -> int:
@@ -63,13 +63,13 @@ def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
     tasks, granule = _tasks_wanted(nest), 64
     if _sum_sizes(nest):
         if _sums_are_disjoint(nest) and copies == 1:
-            granule = nest.count // nest.outer[0].size
+            granule = nest.elements // nest.outer[0].size
         else:
             tasks = min(tasks, copies)
-    share = -(-nest.count // (tasks * granule)) * granule
+    share = -(-nest.elements // (tasks * granule)) * granule
     gathers = any(nest.inner.step(i) == Step.ANY for i in range(len(nest.operands)))
     lanes = 8 if gathers else 16 if len(graph.nodes) > _LONG_FORMULA else 32
-    return Schedule(lanes, share, -(-nest.count // share), streaming=_streams(nest))
+    return Schedule(lanes, share, -(-nest.elements // share), streaming=_streams(nest))
 
 
 def _streams(nest: Nest) -> bool:

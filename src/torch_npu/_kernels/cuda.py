@@ -19,7 +19,7 @@ _VECTOR_BYTES = 16
 def copies_of_sums(nest: Nest) -> int:
     """Blocks add atomically. A few small sums get many copies, so that they rarely collide."""
     size = sum(operand.copy_stride for operand in nest.operands if operand.role == Role.SUM)
-    return 64 if 0 < size <= 4096 and nest.count >= 1 << 16 else 1
+    return 64 if 0 < size <= 4096 and nest.elements >= 1 << 16 else 1
 
 
 def _widest_lanes(nest: Nest) -> int:
@@ -52,7 +52,7 @@ def split(nest: Nest) -> list[Nest]:
 
 def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
     lanes = min(_widest_lanes(nest), nest.inner.size & -nest.inner.size)
-    return Schedule(lanes, copies, -(-nest.count // (lanes * _THREADS)), _THREADS)
+    return Schedule(lanes, copies, -(-nest.elements // (lanes * _THREADS)), _THREADS)
 
 
 @functools.cache

@@ -61,7 +61,7 @@ class Nest(NamedTuple):
     depth: Loop | None = None
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(loop.size for loop in (*self.outer, self.inner))
 
     def advanced(self, loop: Loop, steps: int) -> "Nest":

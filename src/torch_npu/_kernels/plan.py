@@ -159,7 +159,7 @@ class Plan:
                 [o.offset * (1 if o.role == Role.SCALAR else o.dtype.itemsize) for o in operands],
                 len(self.complaints) - len(graph.complaints),
                 schedule.share,
-                nest.count,
+                nest.elements,
                 [loop.size for loop in loops],
                 [
                     [loop.strides[i] * operand.dtype.itemsize for loop in (*loops, between)]

@@ -84,7 +84,9 @@ def _cast_in_place(self: torch.Tensor, format: int, **options: int | None) -> to
     result = _cast(self, format, **options)
     if result is not self:
         with torch._C._AutoDispatchBelowADInplaceOrView():  # the values are unchanged
-            self.set_(result)
+            self.set_(
+                result.untyped_storage(), result.storage_offset(), result.shape, result.stride()
+            )
     return self
 
 

@@ -77,7 +77,7 @@ def _keep_formats_in_deep_copies() -> None:
         return result
 
     torch.UntypedStorage.__deepcopy__ = deepcopy_storage  # type: ignore[method-assign, assignment]
-    torch.nn.Parameter.__deepcopy__ = deepcopy_parameter  # type: ignore[method-assign]
+    torch.nn.Parameter.__deepcopy__ = deepcopy_parameter  # type: ignore[method-assign, assignment]
 
 
 def _cast_weights_of_moving_modules() -> None:

@@ -98,7 +98,7 @@ def rotary_mul_backward(
     if not _rotates(x, cos, sin, mode) or (dy.sizes, dy.dtype) != (x.sizes, x.dtype):
         return None
     dx, dcos, dsin = (plan.empty(model.sizes, x.dtype) for model in (x, cos, sin))
-    outputs = [*_halves(dx), *map(Sum, _all_halves(dcos, dsin))]
+    outputs: list[Operand | Sum] = [*_halves(dx), *map(Sum, _all_halves(dcos, dsin))]
     plan.map(_rotate_backward, _all_halves(dy, x, cos, sin), outputs)
     return dx, dcos, dsin
 
