@@ -5,17 +5,21 @@ def _cases(reason, operators, variants):
     return {f"{name}-{variant}": reason for name in operators.split() for variant in variants}
 
 
-_FLOAT16 = ["float16", "float16-private"]
-_HALF = [*_FLOAT16, "bfloat16", "bfloat16-private"]
+_HALF = ["float16", "float16-private", "bfloat16", "bfloat16-private"]
 _RULES = ["rules"]
 
 OPERATORS = {
     **_cases(
-        "PyTorch's composite refuses float16 on any device but CUDA's",
+        "PyTorch's composite refuses half precision on any device but CUDA's",
         """fft.fft fft.fft2 fft.fftn fft.hfft fft.hfft2 fft.hfftn fft.rfft fft.rfft2 fft.rfftn
         fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.ihfft2 fft.ihfftn fft.irfft fft.irfft2
         fft.irfftn""",
-        _FLOAT16,
+        _HALF,
+    ),
+    **_cases(
+        "the CPU reference reads a strided last dimension as if it were dense, and gives garbage",
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+        _RULES,
     ),
     **_cases(
         "a private entry to an NVIDIA library",

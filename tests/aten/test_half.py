@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import chips
 from torch_npu._chips.settings import settings
 from torch_npu._ops import bridge
 from torch_npu.emulator.testing import assert_close, assert_matches_cpu
@@ -88,7 +89,13 @@ def test_a_widened_call_writes_in_place_and_grows_its_output(dtype):
     assert (out.tolist(), whole[:, 0, 0].tolist()) == ([[3] * 3] * 3, [1, 4])
 
 
+def test_a_sparse_row_times_a_matrix():
+    row = torch.tensor([[0.0, 2.0]]).half().to_sparse_csr()
+    with chips.chip("generic"):
+        assert torch.mm(row.npu(), torch.ones(2, 3).half().npu()).tolist() == [[2, 2, 2]]
+
+
 def test_every_family_in_the_tables_is_bridged():
     bridged = {bridge.family(name) for name in bridge.operators_with_kernel("PrivateUse1")}
-    elsewhere = ("_foreach", "_scaled_dot_product_efficient", "_sparse_mm")  # on a GPU, or sparse
+    elsewhere = ("_foreach", "_scaled_dot_product_efficient", "_sparse_mm", "sparse_")
     assert {name for name in bridge._family_routes if not name.startswith(elsewhere)} <= bridged

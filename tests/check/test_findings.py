@@ -106,12 +106,12 @@ def test_the_program_carries_on_with_the_right_numbers():
         program()
 
 
-@pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
 def test_an_ordinary_error_is_no_finding():
     with pytest.raises(RuntimeError, match="must match"):
         findings_of(lambda: rand(2) + rand(3))
-    with pytest.raises(torch.linalg.LinAlgError):  # although the call has a finding too
-        findings_of(lambda: torch.cholesky(-rand(2, 2)))
+    assert findings_of(lambda: F.huber_loss(rand(2), rand(2)))
+    with pytest.raises(RuntimeError, match="delta"):  # although the call has a finding too
+        findings_of(lambda: F.huber_loss(rand(2), rand(2), delta=-1.0))
 
 
 def test_a_refused_gradient_is_blamed_on_its_forward_call():

@@ -64,6 +64,7 @@ bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::
   // linear layers. Converting that matrix would cost more than the product.
   const auto& left = arguments[route.rows_argument].toTensor();
   const auto& right = arguments[route.rows_argument + 1].toTensor();
+  if (is_compound(left) || is_compound(right)) return true;
   return !(left.dim() == 2 && right.dim() == 2 && left.size(0) <= 2 && left.stride(1) == 1 &&
            right.stride(0) == 1);
 }

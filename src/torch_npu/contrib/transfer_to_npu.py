@@ -157,6 +157,12 @@ def _disable_scripting() -> None:
     torch.jit.script = torch.jit.script_method = unchanged  # type: ignore[assignment]
 
 
+def _disable_triton() -> None:
+    """The compiler would ask the npu, which now answers for CUDA, for a compute capability."""
+    config: Any = sys.modules["torch._inductor.config"]
+    config.triton_disable_device_detection = True
+
+
 def _transfer() -> None:
     warnings.warn(
         "transfer_to_npu: torch.cuda, Tensor.cuda, 'cuda' devices and nccl now mean the npu's. "
@@ -175,6 +181,7 @@ def _transfer() -> None:
     _replace_collectives()
     _replace_profiler()
     _disable_scripting()
+    when_imported("torch._inductor.config", _disable_triton)
 
 
 _transfer()

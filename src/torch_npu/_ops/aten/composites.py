@@ -12,7 +12,8 @@ _NEED_FLOAT64 = """
     float_power.Tensor_Scalar_out float_power.Tensor_Tensor float_power.Tensor_Tensor_out
     float_power_.Tensor linalg_matrix_norm linalg_matrix_norm.out linalg_matrix_norm.str_ord
     linalg_matrix_norm.str_ord_out linalg_norm linalg_norm.ord_str linalg_norm.ord_str_out
-    linalg_norm.out instance_norm
+    linalg_norm.out instance_norm nanquantile nanquantile.out nanquantile.scalar
+    nanquantile.scalar_out quantile quantile.out quantile.scalar quantile.scalar_out
 """
 
 

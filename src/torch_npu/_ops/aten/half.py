@@ -88,7 +88,7 @@ def register() -> None:
     for name in _INACCURATE_OVERLOADS.split():
         route(name, **WIDENS)
     route_families("add sub rsub pow", widens_for_scalars=True, **WIDENS)
-    route_families("_sparse_mm_reduce_impl_backward", **WIDENS)
+    route_families("_sparse_mm_reduce_impl_backward sparse_sampled_addmm", **WIDENS)
     route_families("put _index_put_impl", flag_argument=3, **WIDENS)  # when they accumulate
     for name in ("native_layer_norm_backward", "native_batch_norm_backward"):
         replace(name, _with_wide_activations(getattr(torch.ops.aten, name).default))
