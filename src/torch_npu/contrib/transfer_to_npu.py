@@ -159,8 +159,8 @@ def _disable_scripting() -> None:
 
 def _disable_triton() -> None:
     """The compiler would ask the npu, which now answers for CUDA, for a compute capability."""
-    config: Any = sys.modules["torch._inductor.config"]
-    config.triton_disable_device_detection = True
+    probes: Any = sys.modules["torch.utils._triton"]
+    probes.has_triton_package = functools.cache(lambda: False)
 
 
 def _transfer() -> None:
@@ -181,7 +181,7 @@ def _transfer() -> None:
     _replace_collectives()
     _replace_profiler()
     _disable_scripting()
-    when_imported("torch._inductor.config", _disable_triton)
+    when_imported("torch.utils._triton", _disable_triton)
 
 
 _transfer()
