@@ -47,10 +47,6 @@ def passes(
 ) -> dict[str, Run]:
     """The forward and the backward pass, on copies of `inputs`."""
     inputs = [t.detach().to(device, copy=True).requires_grad_(t.requires_grad) for t in inputs]
-    return passes_on(function, inputs)
-
-
-def passes_on(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> dict[str, Run]:
     leaves, output = [t for t in inputs if t.requires_grad], function(*inputs)
     seeded = torch.Generator(ENGINE).manual_seed(1)
     grad = torch.randn(output.shape, generator=seeded, device=ENGINE).bfloat16()

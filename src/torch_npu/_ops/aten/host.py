@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_npu._chips.settings import settings
+from torch_npu._ops.aten.kernels import aten_operator
 from torch_npu._ops.bridge import (
     bridge_at,
     engine_operators,
@@ -34,11 +35,9 @@ def _to_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _call_on_host(name: str, *args: Any, **outputs_and_options: Any) -> Any:
-    base, _, overload = name.partition(".")
-    op = getattr(getattr(torch.ops.aten, base), overload or "default")
     device = next(t.device for t in args if isinstance(t, torch.Tensor))
     moved = pytree.tree_map_only(torch.Tensor, _to_host, (args, outputs_and_options))
-    results = op(*moved[0], **moved[1])
+    results = aten_operator(name)(*moved[0], **moved[1])
     originals = {id(moved[1][key]): given for key, given in outputs_and_options.items()}
 
     def bring_back(result: torch.Tensor) -> torch.Tensor:

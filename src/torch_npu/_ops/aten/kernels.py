@@ -10,6 +10,12 @@ from torch import Tensor
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
+def aten_operator(name: str) -> Any:
+    """The overload called `name` or `name.overload`."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 

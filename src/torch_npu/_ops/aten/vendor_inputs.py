@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from torch_npu._chips.settings import settings
-from torch_npu._ops.aten.kernels import HALF_TYPES, widen, with_out
+from torch_npu._ops.aten.kernels import HALF_TYPES, aten_operator, widen, with_out
 from torch_npu._ops.bridge import (
     WIDENS,
     engine_operators,
@@ -44,19 +44,14 @@ _INT32_POSITIONS = {
 }
 
 
-def _operator(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
-
-
 def _with_long_at(name: str, position: int) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         given = list(args)
         if given[position].dtype == torch.int32:
             given[position] = given[position].long()
         if "loss" in name and given[0].dtype in HALF_TYPES:
-            return _rounded_once(_operator(name), given, kwargs)
-        return _operator(name)(*given, **kwargs)
+            return _rounded_once(aten_operator(name), given, kwargs)
+        return aten_operator(name)(*given, **kwargs)
 
     return run
 
@@ -97,13 +92,13 @@ def _in_place(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     indices = x.long() if x.dtype in (torch.int32, torch.uint8) else x
-    return _operator("one_hot")._op_dk(_COMPOSITE, indices, num_classes).to(x.dtype)
+    return aten_operator("one_hot")._op_dk(_COMPOSITE, indices, num_classes).to(x.dtype)
 
 
 def _lstm_cell(x: Tensor, state: list[Tensor], *weights: Tensor | None) -> Any:
     if x.dtype in HALF_TYPES:
         weights = tuple(None if weight is None else weight.to(x.dtype) for weight in weights)
-    return _operator("lstm_cell")._op_dk(_COMPOSITE, x, state, *weights)
+    return aten_operator("lstm_cell")._op_dk(_COMPOSITE, x, state, *weights)
 
 
 def _index_put_across_devices(
