@@ -28,7 +28,7 @@ def training_step(
     return step
 
 
-def compare(case: str, steps: dict[str, Run], rounds: int = 5) -> Row:
+def compare(case: str, steps: dict[str, Run], rounds: int = 15) -> Row:
     check(case, *(step() for step in steps.values()))
     return Row(case, best_times(steps, rounds))
 

@@ -45,9 +45,11 @@ def check(case: str, got: object, want: object) -> None:
 def passes(
     function: Callable[..., torch.Tensor], inputs: list[torch.Tensor], device: str
 ) -> dict[str, Run]:
-    """The forward and the backward pass, on copies of `inputs`."""
+    """The forward pass and any backward pass, on copies of `inputs`."""
     inputs = [t.detach().to(device, copy=True).requires_grad_(t.requires_grad) for t in inputs]
     leaves, output = [t for t in inputs if t.requires_grad], function(*inputs)
+    if not leaves:
+        return {"forward": lambda: function(*inputs)}
     seeded = torch.Generator(ENGINE).manual_seed(1)
     grad = torch.randn(output.shape, generator=seeded, device=ENGINE).bfloat16()
     grad = torch.empty_like(output).copy_(grad)

@@ -14,8 +14,8 @@ from torch_npu._chips.settings import CHECK_FOLDER_VARIABLE, settings
 from torch_npu._core import native
 from torch_npu._formats import serialization, sharing, storage
 from torch_npu._kernels.copy import plan_copy
-from torch_npu._kernels.plan import launcher
 from torch_npu._ops import aten, autocast, bridge, families, formats, fused
+from torch_npu._ops.families.planned import counted_launcher
 
 _failure: Exception | None = None
 
@@ -90,7 +90,7 @@ def install_chip_rules() -> None:
 
 
 def _install_operators() -> None:
-    native.set_copy_launcher(launcher(plan_copy))
+    native.set_copy_launcher(counted_launcher("format transfer", plan_copy))
     families.register()
     formats.register()
     aten.register()

@@ -36,6 +36,15 @@ def test_grouped_attention_matches_the_cpu(options):
     assert_matches_cpu(attend, *inputs, terms=72, gradients=False)
 
 
+@pytest.mark.parametrize("tokens", [256, 301])
+def test_the_gradient_of_a_short_causal_sequence(tokens):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.2, enable_gqa=True)
+
+    inputs = heads((2, 4, tokens, 64), (2, 2, tokens, 64), (2, 2, tokens, 64))
+    assert_matches_cpu(attend, *inputs, dtypes=[torch.float32], terms=2 * tokens)
+
+
 def test_a_float32_mask_goes_with_half_precision_heads():
     q, mask = torch.randn(1, 2, 5, 8).half(), torch.randn(5, 5)
     expected = F.scaled_dot_product_attention(*[q.double()] * 3, mask.double())

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_npu
+from launches import on_our_kernels
 from torch_npu import Format, get_npu_format, npu_format_cast
 from torch_npu._core import native
 
@@ -113,6 +114,28 @@ WRITES = {
 def test_a_cast_puts_each_element_in_its_place(case):
     values, format = case
     assert_stored_as(npu_format_cast(values.npu(), format), values, format)
+
+
+# Large enough for our own kernels, and for several uneven tiles along each dimension.
+@pytest.mark.parametrize("dtype", DTYPES[:2] + DTYPES[3:5], ids=str)
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [
+        (Format.NC1HWC0, (3, 47, 23, 29)),
+        (Format.NC1HWC0, (701, 40, 1, 1)),
+        (Format.FRACTAL_Z, (131, 549, 1, 3)),
+        (Format.FRACTAL_NZ, (2, 67, 4379)),
+        (Format.FRACTAL_NZ_C0_8, (2309, 21)),
+        (Format.NDHWC, (2, 37, 5, 9, 11)),
+    ],
+    ids=str,
+)
+def test_large_casts(format, shape, dtype):
+    values = torch.randint(-100, 100, shape).to(dtype)
+    with on_our_kernels("format transfer"):
+        tensor = npu_format_cast(values.npu(), format)
+    assert_stored_as(tensor, values, format)
+    assert torch.equal(tensor[1:, 3:].cpu(), values[1:, 3:])
 
 
 @settings(max_examples=300)

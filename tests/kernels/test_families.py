@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import torch_npu
 from chips import chip
-from launches import on_our_kernels
+from launches import assert_same_bits_on_any_threads, cpu_engine_only, on_our_kernels
 from torch_npu.emulator.testing import assert_close, assert_matches_cpu
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -278,21 +278,12 @@ def test_function_transforms(call):
     assert_matches_cpu(transformed, x, w, dtypes=[torch.float32], terms=120)
 
 
-@pytest.mark.skipif(
-    torch_npu._chips.settings.settings().engine != "cpu", reason="only the CPU has a thread count"
-)
+@cpu_engine_only
 def test_the_thread_count_changes_no_bit():
     def results():
         x, w = (t.clone().requires_grad_() for t in inputs)
         loss = F.binary_cross_entropy(F.prelu(x, w).clamp(0, 1), x.detach().abs(), reduction="sum")
         return loss, *torch.autograd.grad(loss, [x, w])
 
-    inputs, threads = (
-        (torch.rand(6, 5, 99, 101).npu() - 0.5, -torch.rand(5).npu()),
-        torch.get_num_threads(),
-    )
-    try:
-        runs = [torch.set_num_threads(count) or results() for count in (1, 3)]
-    finally:
-        torch.set_num_threads(threads)
-    assert all(torch.equal(a, b) for a, b in zip(*runs, strict=True))
+    inputs = torch.rand(6, 5, 99, 101).npu() - 0.5, -torch.rand(5).npu()
+    assert_same_bits_on_any_threads(results)

@@ -18,6 +18,8 @@ _FLAGS = [
     "-std=c++20",
     "-fPIC",
     "-fvisibility=hidden",
+    "-fvisibility-inlines-hidden",  # with the next, calls into PyTorch's headers stay direct
+    "-fno-plt",
     "-DNDEBUG",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 ]

@@ -97,15 +97,18 @@ c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device) {
   return {{}, nbytes, allocate_on(nbytes, device), allocator(), /*resizable=*/true};
 }
 
-c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device) {
+c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device, Lanes lanes) {
   auto storage = new_storage(layout->physical_numel * layout->itemsize, device);
   storage.set_nbytes(layout->numel() * layout->itemsize);
   auto* block = block_of(storage.data_ptr());
   EngineScope scope(device);
-  for (int64_t size = layout->itemsize; auto [offset, rows, pitch, length] : layout->padding) {
+  auto zero = [&, size = layout->itemsize](const Layout::Region& region) {
+    auto [offset, rows, pitch, length] = region;
     auto* start = static_cast<char*>(block->memory.get()) + offset * size;
     engine.borrow(start, {rows, length * size}, {pitch * size, 1}, at::kByte, device).zero_();
-  }
+  };
+  if (layout->padded_rows) zero(*layout->padded_rows);
+  if (layout->last_blocks && lanes == kZeroLanes) zero(*layout->last_blocks);
   block->format = layout->format;
   block->shape = layout->sizes;
   block->layout = std::move(layout);
@@ -139,13 +142,14 @@ void make_dense(const c10::Storage& storage) {
 
 Block* block_of(const at::DataPtr& data) { return data.cast_context<Block>(&delete_block); }
 
-std::shared_ptr<const Layout> layout_of(const c10::Storage& storage) {
+const std::shared_ptr<const Layout>& layout_of(const c10::Storage& storage) {
+  static constinit std::shared_ptr<const Layout> none;
   if (auto* block = block_of(storage.data_ptr())) return block->layout;
   std::lock_guard lock(private_blocks.mutex);
   auto found = private_blocks.by_address.find(storage.data());
-  if (found == private_blocks.by_address.end()) return nullptr;
+  if (found == private_blocks.by_address.end()) return none;
   const auto& layout = found->second->layout;
-  return size_t(layout->numel() * layout->itemsize) == storage.nbytes() ? layout : nullptr;
+  return size_t(layout->numel() * layout->itemsize) == storage.nbytes() ? layout : none;
 }
 
 }  // namespace npu

@@ -33,7 +33,9 @@ c10::Allocator* allocator();
 // Books engine memory on an npu device. If that raises, `memory` is untouched.
 at::DataPtr adopt_memory(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device);
 c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device);
-c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device);
+// The padding is zero, except that a caller may take over the unused lanes of the last blocks.
+enum Lanes { kZeroLanes, kCallerFillsLanes };
+c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device, Lanes lanes);
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 // Rewrites a private storage in logical order.
 void make_dense(const c10::Storage& storage);
@@ -41,6 +43,6 @@ void make_dense(const c10::Storage& storage);
 // Null for memory that came from elsewhere.
 Block* block_of(const at::DataPtr& data);
 // Null for base formats.
-std::shared_ptr<const Layout> layout_of(const c10::Storage& storage);
+const std::shared_ptr<const Layout>& layout_of(const c10::Storage& storage);
 
 }  // namespace npu

@@ -50,10 +50,10 @@ class Crossing {
       }
       close();
     }
-    if (private_input_.defined() && rules.allow_internal_format && route_.inherits_format &&
-        route_.makes_new_results) {
+    if (private_input_.defined() && inherits_format()) {
       map_results([&](at::Tensor result) {
         if (is_compound(result) || result.is_quantized()) return result;
+        if (ran_on_blocks_ && layout_of(result.storage())) return result;
         return rules.inherit_format(result, private_input_);
       });
     }
@@ -62,6 +62,10 @@ class Crossing {
  private:
   c10::IValue& argument(size_t i) { return stack_[base_ + i]; }
   at::ArrayRef<c10::IValue> arguments() const { return at::ArrayRef(stack_).slice(base_, count_); }
+
+  bool inherits_format() const {
+    return rules.allow_internal_format && route_.inherits_format && route_.makes_new_results;
+  }
 
   void apply_kernel_limits() {
     if (!rules.has_kernel_limits || in_reused_kernel) return;
@@ -130,21 +134,36 @@ class Crossing {
   }
 
   bool run_our_kernel() {
-    if (!route_.launcher || kernels_suspended()) return false;
-    auto plan = route_.launcher->plan(arguments(), device_);
+    if (!route_.launcher || !is_worth_planning() || kernels_suspended()) return false;
+    auto plan = plan_on_blocks();
+    ran_on_blocks_ = bool(plan);
+    if (!plan) plan = route_.launcher->plan(arguments(), device_);
     if (!plan) return false;
+    const bool unpacks = private_input_.defined() && !ran_on_blocks_;
     for (size_t i = 0; i < count_; ++i) {
       each_tensor(argument(i), [&](const at::Tensor& tensor) {
         check_fits_storage(tensor);
         if (route_.written[i]) check_writable(tensor);
       });
     }
-    if (private_input_.defined()) open();
+    if (unpacks) open();
     auto results = route_.launcher->run(*plan, arguments(), device_);
     stack_.resize(base_);
     for (auto& result : results) stack_.emplace_back(std::move(result));
-    if (private_input_.defined()) close();
+    if (unpacks) close();
     return true;
+  }
+
+  bool is_worth_planning() const {
+    return std::ranges::any_of(arguments(), [&](const c10::IValue& value) {
+      return value.isTensor() && value.toTensor().numel() >= route_.smallest_planned;
+    });
+  }
+
+  std::shared_ptr<const Plan> plan_on_blocks() const {
+    if (!private_input_.defined() || !engine.is_cpu()) return nullptr;
+    auto blocking = Blocking::of(arguments(), inherits_format());
+    return blocking ? route_.launcher->plan(arguments(), device_, &*blocking) : nullptr;
   }
 
   void check_writable(const at::Tensor& output) const {
@@ -211,6 +230,7 @@ class Crossing {
   at::Tensor private_input_;    // the first, if any; find_device sets it
   bool mixes_devices_ = false;  // likewise
   bool leaves_npu_ = false;     // the call asks for a result on another device
+  bool ran_on_blocks_ = false;  // our kernel took private arguments as they lie
   const c10::DeviceIndex device_;
   Aliases aliases_;
 };

@@ -33,6 +33,7 @@ struct Route {
   bool absent_on_chip = false, reads_requires_grad = false;
   bool falls_back = false, refuses_complex64 = false;
   std::shared_ptr<Launcher> launcher;
+  int64_t smallest_planned = 0;
 };
 
 void install_bridge_fallback();

@@ -26,10 +26,6 @@ c10::DispatchKeySet keys_for(c10::DeviceType type, c10::DispatchKey functionalit
   return type == kNPU ? keys : engine.keys(keys);
 }
 
-bool is_compound(const at::Tensor& tensor) {
-  return tensor.is_sparse() || tensor.is_nested() || is_compressed(tensor);
-}
-
 at::Tensor compound_twin(const at::Tensor& model, c10::Device device, ConvertPart convert) {
   if (model.is_nested()) {
     auto& source = impl_of<at::native::NestedTensorImpl>(model);

@@ -13,7 +13,10 @@ using ConvertPart = c10::function_ref<at::Tensor(const at::Tensor&)>;
 c10::DispatchKeySet keys_for(c10::DeviceType type, c10::DispatchKey functionality);
 
 // Whether the tensor is sparse or nested, so that its values lie in its parts.
-bool is_compound(const at::Tensor& tensor);
+inline bool is_compound(const at::Tensor& tensor) {
+  using enum c10::DispatchKey;
+  return tensor.key_set().has_any(c10::DispatchKeySet{Sparse, SparseCsr, NestedTensor});
+}
 // A compound tensor like `model` on another device, made of its converted parts.
 at::Tensor compound_twin(const at::Tensor& model, c10::Device device, ConvertPart convert);
 // Gives `to` the shape and the converted parts of `from`.

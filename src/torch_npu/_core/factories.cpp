@@ -21,6 +21,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "aliases.h"
+#include "compound.h"
 #include "guard.h"
 #include "rules.h"
 
@@ -188,6 +189,25 @@ bool copy_across_formats(const Tensor& to, const Tensor& from) {
   return true;
 }
 
+// The common case, such as a cast. It needs no aliases, whose references to `from` take the GIL.
+bool copy_plain(const Tensor& to, const Tensor& from) {
+  constexpr c10::DispatchKeySet kSpecial{c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
+                                         c10::DispatchKey::ZeroTensor};
+  auto plain = [&](const Tensor& tensor) {
+    return on_npu(tensor) && !tensor.key_set().has_any(kSpecial) && !tensor.is_quantized() &&
+           !is_compound(tensor) && !layout_of(tensor.storage()) && tensor.numel() > 0;
+  };
+  if (!plain(to) || !plain(from) || to.device() != from.device() || to.is_alias_of(from)) return false;
+  auto lend = [](const Tensor& tensor, const void* data) {
+    return engine.borrow(const_cast<void*>(data), tensor.sizes(), tensor.strides(),
+                         tensor.scalar_type(), tensor.get_device());
+  };
+  check_fits_storage(to);
+  check_fits_storage(from);
+  lend(to, to.mutable_data_ptr()).copy_(lend(from, from.const_data_ptr()));
+  return true;
+}
+
 void check_copy_rank(const Tensor& to, const Tensor& from) {
   if (to.dim() <= 8 || !rules.has_kernel_limits || to.device() != from.device()) return;
   if (to.numel() == 0 || (to.is_contiguous() && from.is_contiguous()) || !user_is_asking()) return;
@@ -200,7 +220,7 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
   auto device = (on_npu(self) ? self : source).device().index();
   EngineScope scope(device);
   at::AutoDispatchBelowADInplaceOrView below_autograd;
-  if (copy_across_formats(self, source)) return self;
+  if (copy_plain(self, source) || copy_across_formats(self, source)) return self;
   // Between two devices, the copy comes after the source's earlier work and before its later work.
   optional<c10::Stream> other;
   if (!engine.is_cpu() && on_npu(self) && on_npu(source) && source.device() != self.device()) {
@@ -287,9 +307,9 @@ Tensor empty_strided_on(c10::DeviceIndex device, IntArrayRef sizes, IntArrayRef 
 }
 
 Tensor empty_with_layout(std::shared_ptr<const Layout> layout, at::ScalarType dtype,
-                         c10::DeviceIndex device) {
+                         c10::DeviceIndex device, Lanes lanes) {
   rules.check_dtype(dtype);
-  return tensor_on(new_storage(layout, device), dtype, layout->sizes,
+  return tensor_on(new_storage(layout, device, lanes), dtype, layout->sizes,
                    c10::contiguous_strides(layout->sizes));
 }
 

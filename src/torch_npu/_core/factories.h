@@ -14,6 +14,6 @@ void reuse_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, c10::Disp
 at::Tensor empty_strided_on(c10::DeviceIndex device, at::IntArrayRef sizes, at::IntArrayRef strides,
                             at::ScalarType dtype);
 at::Tensor empty_with_layout(std::shared_ptr<const Layout> layout, at::ScalarType dtype,
-                             c10::DeviceIndex device);
+                             c10::DeviceIndex device, Lanes lanes = kZeroLanes);
 
 }  // namespace npu

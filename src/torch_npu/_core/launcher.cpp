@@ -43,8 +43,8 @@ bool describe(const c10::IValue& value, Words& words) {
   } else if (value.isList()) {
     words.append({'L', std::ssize(value.toListRef())});
     for (const auto& item : value.toListRef()) {
-      if (!item.isInt()) return false;
-      words.push_back(item.toInt());
+      if (!item.isInt() && !item.isBool()) return false;
+      words.push_back(item.isInt() ? item.toInt() : item.toBool());
     }
   } else {
     return false;
@@ -92,9 +92,29 @@ thread_local bool suspended_here = false;
 
 }  // namespace
 
+std::optional<Blocking> Blocking::of(at::ArrayRef<c10::IValue> arguments, bool inherited) {
+  Blocking blocking{nullptr, {}, inherited};
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i].isTensor()) continue;
+    const auto& tensor = arguments[i].toTensor();
+    if (!on_npu(tensor) || !tensor.has_storage()) continue;
+    const auto& layout = layout_of(tensor.storage());
+    if (!layout) continue;
+    if (!layout->is_whole(tensor) || (blocking.layout && *layout != *blocking.layout)) return {};
+    blocking.layout = layout;
+    blocking.slots.push_back(i);
+  }
+  return blocking.layout ? std::optional(blocking) : std::nullopt;
+}
+
 std::shared_ptr<const Plan> Launcher::plan(at::ArrayRef<c10::IValue> arguments,
-                                           c10::DeviceIndex device) {
+                                           c10::DeviceIndex device, const Blocking* blocking) {
   Words words{engine.device(device).index()};
+  if (blocking) {  // the arguments give the layout's sizes and itemsize
+    const auto& [layout, slots, inherited] = *blocking;
+    words.append({'P', layout->format, layout->block, inherited, std::ssize(slots)});
+    words.append(slots.begin(), slots.end());
+  }
   for (const auto& argument : arguments) {
     if (!describe(argument, words)) return nullptr;
   }
@@ -103,7 +123,7 @@ std::shared_ptr<const Plan> Launcher::plan(at::ArrayRef<c10::IValue> arguments,
     std::lock_guard lock(mutex_);
     if (auto found = plans_.find(key); found != plans_.end()) return found->second;
   }
-  auto plan = planner_(arguments, engine.device(device));  // takes the GIL, so hold no lock
+  auto plan = planner_(arguments, engine.device(device), blocking);  // takes the GIL, so no lock
   std::lock_guard lock(mutex_);
   if (plans_.size() >= kMostPlans) plans_.clear();
   return plans_[std::move(key)] = std::move(plan);
@@ -122,6 +142,8 @@ c10::SmallVector<at::Tensor, 2> Launcher::run(const Plan& plan, at::ArrayRef<c10
   for (const auto& buffer : plan.buffers) {
     if (buffer.constant.defined()) {
       add(buffer.constant);
+    } else if (buffer.blocked) {
+      add(empty_with_layout(plan.layout, buffer.dtype, device, kCallerFillsLanes));
     } else if (std::ranges::count(plan.results, std::ssize(tensors))) {
       add(empty_strided_on(device, buffer.sizes, buffer.strides, buffer.dtype));
     } else {
@@ -163,7 +185,9 @@ c10::SmallVector<at::Tensor, 2> Launcher::run(const Plan& plan, at::ArrayRef<c10
     TORCH_CHECK(!reinterpret_cast<const char*>(flags)[i], plan.complaints[i]);
   }
   c10::SmallVector<at::Tensor, 2> results;
-  for (auto slot : plan.results) results.push_back(std::move(tensors[slot]));
+  for (auto slot : plan.results) {
+    results.push_back(slot == Plan::kNoSlot ? at::Tensor() : std::move(tensors[slot]));
+  }
   return results;
 }
 
@@ -175,9 +199,11 @@ bool suspend_kernels(bool suspended) { return std::exchange(suspended_here, susp
 
 void set_copy_launcher(std::shared_ptr<Launcher> launcher) { copy_launcher = std::move(launcher); }
 
-void strided_copy(const at::Tensor& to, const at::Tensor& from, c10::DeviceIndex device) {
+void transfer_lanes(Direction direction, const at::Tensor& packed, const at::Tensor& unpacked,
+                    c10::DeviceIndex device) {
+  const auto &to = direction == kPack ? packed : unpacked, &from = direction == kPack ? unpacked : packed;
   if (to.numel() >= kSmallestPlannedCopy) {
-    std::array<c10::IValue, 2> arguments{to, from};
+    std::array<c10::IValue, 3> arguments{to, from, direction == kPack};
     if (auto plan = copy_launcher->plan(arguments, device)) {
       copy_launcher->run(*plan, arguments, device);
       return;

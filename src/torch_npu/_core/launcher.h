@@ -3,7 +3,7 @@
 #pragma once
 
 #include "dispatch.h"
-#include "engine.h"
+#include "layout.h"
 
 namespace npu {
 
@@ -14,7 +14,7 @@ struct Plan {
   struct Buffer {
     std::vector<int64_t> sizes, strides;
     at::ScalarType dtype;
-    bool zeroed;
+    bool zeroed, blocked;
     at::Tensor constant;
   };
   struct Launch {
@@ -27,17 +27,30 @@ struct Plan {
   std::vector<Launch> launches;
   std::vector<int64_t> results;
   std::vector<std::string> complaints;
+  std::shared_ptr<const Layout> layout;  // of the blocked buffers
+};
+
+// A call whose private arguments are all whole storages of one layout, so none needs unpacking.
+struct Blocking {
+  std::shared_ptr<const Layout> layout;
+  std::vector<int64_t> slots;
+  bool inherited;  // whether new results take the layout
+
+  static std::optional<Blocking> of(at::ArrayRef<c10::IValue> arguments, bool inherited);
 };
 
 class Launcher {
  public:
   // Returns null to leave the call to ATen.
-  using Planner = std::function<std::shared_ptr<Plan>(at::ArrayRef<c10::IValue>, c10::Device)>;
+  using Planner =
+      std::function<std::shared_ptr<Plan>(at::ArrayRef<c10::IValue>, c10::Device, const Blocking*)>;
 
   explicit Launcher(Planner planner) : planner_(std::move(planner)) {}
 
-  std::shared_ptr<const Plan> plan(at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device);
-  // New results are npu tensors. Arguments may be npu tensors in a base format, or aliases.
+  std::shared_ptr<const Plan> plan(at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device,
+                                   const Blocking* blocking = nullptr);
+  // New results are npu tensors. Arguments may be aliases, or npu tensors in a base format or in
+  // the plan's layout.
   c10::SmallVector<at::Tensor, 2> run(const Plan& plan, at::ArrayRef<c10::IValue> arguments,
                                       c10::DeviceIndex device);
   int64_t runs() const { return runs_; }
@@ -56,6 +69,7 @@ bool suspend_kernels(bool suspended);
 
 void set_copy_launcher(std::shared_ptr<Launcher> launcher);
 // Between engine tensors of one dtype and shape.
-void strided_copy(const at::Tensor& to, const at::Tensor& from, c10::DeviceIndex device);
+void transfer_lanes(Direction direction, const at::Tensor& packed, const at::Tensor& unpacked,
+                    c10::DeviceIndex device);
 
 }  // namespace npu

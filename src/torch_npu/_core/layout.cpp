@@ -94,11 +94,7 @@ void transfer_box(const Layout& layout, const Box& box, Direction direction, voi
     };
     auto packed = tensor(physical, packed_offset, packed_strides);
     auto unpacked = tensor(logical, dense_offset, dense_strides);
-    if (direction == kPack) {
-      strided_copy(packed, unpacked, device);
-    } else {
-      strided_copy(unpacked, packed, device);
-    }
+    transfer_lanes(direction, packed, unpacked, device);
     at += blocks * lanes;
   }
 }

@@ -15,9 +15,11 @@ struct Layout {
   int64_t blocked_dim, block, physical_numel, itemsize;
   bool survives_clone;
   // Each (offset, rows, pitch, length) is a region, in elements. Together they cover all padding.
-  std::vector<std::array<int64_t, 4>> padding;
+  using Region = std::array<int64_t, 4>;
+  std::optional<Region> padded_rows, last_blocks;
 
   int64_t numel() const { return c10::multiply_integers(sizes); }
+  bool operator==(const Layout&) const = default;
   // Whether `view` is the whole storage, in its own shape and order.
   bool is_whole(const at::Tensor& view) const;
   // Moves what `view` touches, or everything. Both buffers stand for the whole storage.

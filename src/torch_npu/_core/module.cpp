@@ -35,6 +35,7 @@ py::object to_python(const c10::IValue& value) {
   if (value.isBool()) return py::bool_(value.toBool());
   if (value.isDouble()) return py::float_(value.toDouble());
   if (value.isString()) return py::str(value.toStringRef());
+  if (value.isBoolList()) return py::cast(value.toBoolList().vec());
   if (value.isList()) return py::cast(value.toIntVector());
   return py::none();
 }
@@ -49,6 +50,7 @@ std::shared_ptr<Plan> read_plan(py::handle source) {
                              buffer.attr("strides").cast<Integers>(),
                              buffer.attr("dtype").cast<at::ScalarType>(),
                              buffer.attr("zeroed").cast<bool>(),
+                             buffer.attr("blocked").cast<bool>(),
                              constant ? constant->tensor_data() : at::Tensor()});
   }
   for (auto launch : source.attr("launches")) {
@@ -65,11 +67,13 @@ std::shared_ptr<Plan> read_plan(py::handle source) {
 
 std::shared_ptr<Launcher> make_launcher(py::function function) {
   return std::make_shared<Launcher>(
-      [planner = keep(function)](at::ArrayRef<c10::IValue> arguments, c10::Device device) {
+      [planner = keep(function)](auto arguments, c10::Device device, const Blocking* blocking) {
         py::gil_scoped_acquire gil;
         py::list values;
         for (const auto& argument : arguments) values.append(to_python(argument));
-        return read_plan(planner(device, values));
+        auto plan = read_plan(planner(device, values, blocking ? py::cast(*blocking) : py::none()));
+        if (plan && blocking) plan->layout = blocking->layout;
+        return plan;
       });
 }
 
@@ -98,6 +102,7 @@ void choose(Route& route, const std::string& name, py::handle value) {
   else if (name == "falls_back") route.falls_back = value.cast<bool>();
   else if (name == "refuses_complex64") route.refuses_complex64 = value.cast<bool>();
   else if (name == "launcher") route.launcher = value.cast<std::shared_ptr<Launcher>>();
+  else if (name == "smallest_planned") route.smallest_planned = value.cast<int64_t>();
   else throw py::type_error("A route has no choice named " + name);
 }
 
@@ -118,11 +123,15 @@ void bind_storage(py::module_& m) {
   py::class_<Layout, std::shared_ptr<Layout>>(m, "Layout")
       .def(py::init([](int format, const Integers& sizes, const Integers& strides, int64_t dim,
                        int64_t block, int64_t numel, int64_t itemsize, bool survives_clone,
-                       decltype(Layout::padding) padding) {
+                       std::optional<Layout::Region> padded_rows,
+                       std::optional<Layout::Region> last_blocks) {
         return Layout{format, at::DimVector(sizes.begin(), sizes.end()),
                       at::DimVector(strides.begin(), strides.end()), dim, block, numel, itemsize,
-                      survives_clone, std::move(padding)};
+                      survives_clone, padded_rows, last_blocks};
       }))
+      .def_property_readonly("sizes", [](const Layout& self) { return at::IntArrayRef(self.sizes); })
+      .def_property_readonly("strides", [](const Layout& self) { return at::IntArrayRef(self.strides); })
+      .def_readonly("blocked_dim", &Layout::blocked_dim)
       .def_readonly("block", &Layout::block)
       .def_readonly("itemsize", &Layout::itemsize);
   m.def("empty_with_layout", [](std::shared_ptr<Layout> layout, at::ScalarType dtype, int device) {
@@ -192,6 +201,12 @@ void bind_rules(py::module_& m) {
 }
 
 void bind_operators(py::module_& m) {
+  py::class_<Blocking>(m, "Blocking")
+      .def_property_readonly("layout", [](const Blocking& self) {
+        return std::const_pointer_cast<Layout>(self.layout);
+      })
+      .def_readonly("slots", &Blocking::slots)
+      .def_readonly("inherited", &Blocking::inherited);
   py::class_<Launcher, std::shared_ptr<Launcher>>(m, "Launcher")
       .def(py::init(&make_launcher))
       .def_property_readonly("runs", &Launcher::runs);

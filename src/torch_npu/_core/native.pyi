@@ -18,6 +18,9 @@ def derive_generator(device: int, /) -> torch.Generator:
 
 # Storage.
 class Layout:
+    sizes: Sequence[int]
+    strides: Sequence[int]
+    blocked_dim: int
     block: int
     itemsize: int
     def __init__(
@@ -30,7 +33,8 @@ class Layout:
         physical_numel: int,
         itemsize: int,
         survives_clone: bool,
-        padding: Sequence[tuple[int, int, int, int]],
+        padded_rows: tuple[int, int, int, int] | None,
+        last_blocks: tuple[int, int, int, int] | None,
         /,
     ) -> None: ...
 
@@ -64,8 +68,15 @@ class Rules:
 rules: Rules
 
 # Operators.
+class Blocking:
+    layout: Layout
+    slots: list[int]
+    inherited: bool
+
 class Launcher:
-    def __init__(self, planner: Callable[[torch.device, list[Any]], object], /) -> None: ...
+    def __init__(
+        self, planner: Callable[[torch.device, list[Any], Blocking | None], object], /
+    ) -> None: ...
     @property
     def runs(self) -> int: ...
 

@@ -114,7 +114,7 @@ def layout_for(
         order = _ORDERS[format][1].split()
 
     sizes, strides, numel = dict(zip(axes, shape, strict=True)), {}, block
-    gaps = []  # (start, end) within each run of `end` elements
+    gaps = {}  # (start, end) within each run of `end` elements, by whether the axis is blocked
     for physical in reversed(order):
         axis = physical.rstrip("*").lower()
         size = sizes.get(axis, 1)
@@ -125,10 +125,15 @@ def layout_for(
         else:
             full, extent = size, size + -size % 16 if physical.endswith("*") else size
         if full < extent:
-            gaps.append((full * numel, extent * numel))
+            gaps[physical.isupper()] = (full * numel, extent * numel)
         numel *= extent
     if min(shape) < 0 or numel * itemsize >= 1 << 63:
         raise RuntimeError(f"Cannot create a tensor of shape {tuple(shape)}: a size is invalid.")
+    regions = {
+        blocked: (start, numel // end, end, end - start)
+        for blocked, (start, end) in gaps.items()
+        if numel
+    }
     return native.Layout(
         format,
         shape,
@@ -138,5 +143,6 @@ def layout_for(
         numel,
         itemsize,
         format in _NZ_FORMATS or numel == math.prod(shape),
-        [(start, numel // end, end, end - start) for start, end in gaps if numel],
+        regions.get(False),
+        regions.get(True),
     )

@@ -11,20 +11,21 @@ import torch
 from torch_npu._build.cache import cached
 from torch_npu._build.compiler import run_compiler
 from torch_npu._kernels.geometry import Nest
-from torch_npu._kernels.spec import Role, Schedule, Spec, Step
+from torch_npu._kernels.spec import BLOCK, TILE, Kind, Role, Schedule, Spec, Step
 from torch_npu._kernels.tracing import Graph
 
 DEPTH = 8  # more rows at a time than this defeat the prefetcher
 _SMALLEST_TASK = 1 << 15  # elements
 _MOST_TASKS = 256
-_LONG_FORMULA = 60  # nodes; at full width it would spill registers
+_LONG_FORMULA = 25  # nodes; its chains of dependent steps need more vectors in flight
 _SMALLEST_STREAMED = 16 << 20  # bytes; a smaller output is worth keeping in the cache
 
 
 def split(nest: Nest) -> list[Nest]:
     """Vectorise along the longest loop if the innermost is too short for a vector."""
     longest = max(nest.outer, key=lambda loop: loop.size, default=nest.inner)
-    if nest.inner.size >= 8 or longest.size < 32 or nest.depth or _sum_sizes(nest):
+    fixed = nest.kind != Kind.MAP or nest.depth or _sum_sizes(nest)
+    if nest.inner.size >= 8 or longest.size < 32 or fixed:
         return [nest]
     outer = list(nest.outer)
     outer.remove(longest)
@@ -60,22 +61,45 @@ def copies_of_sums(nest: Nest) -> int:
 
 
 def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
-    tasks, granule = _tasks_wanted(nest), 64
+    if nest.kind == Kind.PRODUCT:
+        return _schedule_product(nest)
+    whole_rows = nest.kind in (Kind.SHORT, Kind.ROWS)
+    tasks, granule = _tasks_wanted(nest), nest.inner.size if whole_rows else 64
+    if tasks > 1 and not _sum_sizes(nest):
+        tasks = _MOST_TASKS  # so that any number of threads gets even shares
     if _sum_sizes(nest):
         if _sums_are_disjoint(nest) and copies == 1:
             granule = nest.elements // nest.outer[0].size
         else:
             tasks = min(tasks, copies)
     share = -(-nest.elements // (tasks * granule)) * granule
+    tasks = -(-nest.elements // share)
+    return Schedule(_lanes(graph, nest), share, tasks, streaming=_streams(nest))
+
+
+def _schedule_product(nest: Nest) -> Schedule:
+    """A task is a strip of rows in a block of columns. `share` is the width of those blocks."""
+    blocks = -(-nest.inner.size // BLOCK.columns)
+    share = -(-nest.inner.size // (blocks * TILE.columns)) * TILE.columns
+    strips = -(-nest.outer[0].size // TILE.rows)
+    return Schedule(TILE.columns, share, -(-nest.inner.size // share) * strips)
+
+
+def _lanes(graph: Graph, nest: Nest) -> int:
+    if nest.kind == Kind.SHORT:
+        return nest.inner.size
+    if nest.kind == Kind.TRANSPOSE:
+        return 16
     gathers = any(nest.inner.step(i) == Step.ANY for i in range(len(nest.operands)))
-    lanes = 8 if gathers else 16 if len(graph.nodes) > _LONG_FORMULA else 32
-    return Schedule(lanes, share, -(-nest.elements // share), streaming=_streams(nest))
+    return 8 if gathers else 64 if len(graph.nodes) > _LONG_FORMULA else 32
 
 
 def _streams(nest: Nest) -> bool:
     """Writing around the cache saves reading the old contents, but needs aligned vectors."""
     loops = [*nest.outer, *([nest.depth] if nest.depth else [])]
     outputs = [(i, o) for i, o in enumerate(nest.operands) if o.role == Role.OUTPUT]
+    if nest.kind == Kind.ROWS:
+        outputs = [(i, o) for i, o in outputs if nest.inner.strides[i]]
     return (
         bool(outputs)
         and (not loops or nest.inner.size % 16 == 0)
@@ -103,11 +127,11 @@ def load(spec: Spec, device: torch.device, processor: str | None = None) -> int:
     """The address of the kernel, compiled for this machine or for the named LLVM processor."""
 
     def build(library: Path) -> None:
-        from torch_npu._kernels.cpu_loops import object_code
+        from torch_npu._kernels.cpu_compiler import object_code
 
         code = library.with_suffix(".o")
         code.write_bytes(object_code(spec, processor))
-        run_compiler("-shared", "-nostdlib", "-Wl,-z,defs", code, "-o", library)
+        run_compiler("-shared", "-nostdlib", "-Wl,-z,defs", code, "-lc", "-o", library)
 
     library = ctypes.CDLL(str(cached(spec.cache_name(processor or _processor()) + ".so", build)))
     return ctypes.cast(library.kernel, ctypes.c_void_p).value or 0

@@ -1,32 +1,20 @@
-"""The loops of a CPU kernel: `void kernel(int64 *words, int64 first_task, int64 end_task)`."""
+"""The loops of a CPU kernel that maps a formula over its operands."""
 
 from collections.abc import Sequence
 
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 
-from torch_npu._kernels.lowering import F32, F64, I16, I32, I64, Lowering, optimised
-from torch_npu._kernels.spec import Port, Role, Spec, Step, Words
+from torch_npu._kernels.lowering import F32, F64, I16, I32, I64, Lowering
+from torch_npu._kernels.spec import Kind, Port, Role, Spec, Step, Words
 
+CACHE_LINE = 64  # bytes
 _SUM_LANES = 8
 
 
-def object_code(spec: Spec, processor: str | None = None) -> bytes:
-    """Compile for this machine, or for the processor with that LLVM name."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    features = "" if processor else binding.get_host_cpu_features().flatten()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        processor or binding.get_host_cpu_name(), features, opt=3, reloc="pic", codemodel="small"
-    )
-    x86 = machine.triple.startswith("x86")
-    signature = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64])
-    function = ir.Function(ir.Module(), signature, "kernel")
-    _CpuLowering(spec, function, converts_float16=not x86 or "+f16c" in features).build()
-    return machine.emit_object(optimised(function.module, machine))
+class CpuLowering(Lowering):
+    tail_lanes: tuple[int, ...] = (8, 1)
 
-
-class _CpuLowering(Lowering):
     def __init__(self, spec: Spec, function: ir.Function, converts_float16: bool) -> None:
         super().__init__(spec, function)
         self.converts_float16 = converts_float16
@@ -37,13 +25,17 @@ class _CpuLowering(Lowering):
         array, first_task, end_task = b.function.args
         words = (b.load(b.gep(array, [I64(i)])) for i in range(spec.word_count))
         self.words = Words.parse(spec, words)
-        with self.loop(self.variable(first_task), end_task, 1) as task:
-            start = b.mul(task, self.words.share)
-            end = self.smaller(b.add(start, self.words.share), self.words.count)
-            self.run_task(self.moved(self.words.addresses, spec.rank + 2, task), start, end)
+        self.run_tasks(first_task, end_task)
         if spec.streaming:
             b.fence("seq_cst")
         b.ret_void()
+
+    def run_tasks(self, first: ir.Value, last: ir.Value) -> None:
+        b, words = self.b, self.words
+        with self.loop(self.variable(first), last, 1) as task:
+            start = b.mul(task, words.share)
+            end = self.smaller(b.add(start, words.share), words.count)
+            self.run_task(self.moved(words.addresses, self.spec.rank + 2, task), start, end)
 
     def smaller(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.call("llvm.smin.i64", I64, a, b)
@@ -67,31 +59,46 @@ class _CpuLowering(Lowering):
 
     def run_row(self, addresses: Sequence[ir.Value], length: ir.Value) -> None:
         b, spec = self.b, self.spec
-        zeros = self.constant(ir.VectorType(F64, _SUM_LANES), 0)
         still = [i for i in self.outputs(Role.SUM) if spec.ports[i].step == Step.NONE]
-        self.row_sums = {index: self.variable(zeros) for index in still}
-        column = self.variable(I64(0))
-        for lanes in sorted({spec.lanes, 8, 1}, reverse=True):
-            with self.loop(column, length, lanes) as index:
-                self.process(self.moved(addresses, spec.rank, index), lanes)
+        self.row_sums = {index: self.new_row_sum() for index in still}
+        if spec.kind == Kind.SHORT:
+            self.process(addresses, spec.lanes)
+        else:
+            column = self.variable(I64(0))
+            for lanes in self.widths():
+                with self.loop(column, length, lanes) as index:
+                    self.process(self.moved(addresses, spec.rank, index), lanes)
         for index, partial in self.row_sums.items():
             self.accumulate(index, addresses[index], self.fold(b.load(partial), 1))
 
+    def prefetch(self, address: ir.Value) -> None:
+        """Fetch a line into the cache. An address outside any buffer does no harm."""
+        read, keep, data = I32(0), I32(3), I32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(address, I16), read, keep, data)
+
+    def widths(self) -> list[int]:
+        """The vectors with which a row is covered, from the widest down."""
+        return sorted({self.spec.lanes, *self.tail_lanes}, reverse=True)
+
     def add_to_sum(self, index: int, address: ir.Value, value: ir.Value) -> None:
-        if index not in self.row_sums:
+        if index in self.row_sums:
+            self.add_to_row_sum(self.row_sums[index], value)
+        else:
             self.accumulate(index, address, self.convert("fpext", value, F64))
-            return
-        b, slot = self.b, self.row_sums[index]
-        wide = self.convert("fpext", self.fold(value, _SUM_LANES), F64)
-        if wide.type.count == 1:
-            wide = self.gather([*self.scatter(wide), *[F64(0)] * (_SUM_LANES - 1)])
-        b.store(b.fadd(b.load(slot), wide), slot)
+
+    def new_row_sum(self) -> ir.Value:
+        return self.variable(self.constant(ir.VectorType(F64, _SUM_LANES), 0))
+
+    def add_to_row_sum(self, slot: ir.Value, value: ir.Value) -> None:
+        lanes = max(_SUM_LANES, 1 << (value.type.count - 1).bit_length())
+        wide = self.convert("fpext", self.fold(self.padded(value, lanes), _SUM_LANES), F64)
+        self.b.store(self.b.fadd(self.b.load(slot), wide), slot)
 
     def accumulate(self, index: int, address: ir.Value, value: ir.Value) -> None:
         self.store(index, address, self.b.fadd(self.load(index, address, value.type.count), value))
 
     def alignment(self, port: Port, lanes: int) -> int:
-        if self.spec.streaming and port.role == Role.OUTPUT:
+        if self.streams(port, lanes):
             return min(32, lanes * port.dtype.itemsize)
         return port.dtype.itemsize
 

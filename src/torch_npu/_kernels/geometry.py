@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_npu._kernels.spec import Role, Step
+from torch_npu._kernels.spec import Kind, Role, Step
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Operand:
     aligned: bool = True  # whether the slot starts on a multiple of 16 bytes
     fresh: bool = False  # whether the plan allocates the slot
     copy_stride: int = 0  # for partial sums: the distance between their copies
+    padded_to: int = 0  # as in Port
 
     def view(self, sizes: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Operand":
         return replace(
@@ -33,6 +34,9 @@ class Operand:
         sizes, strides = list(self.sizes), list(self.strides)
         sizes.pop(dim)
         return self.view(sizes, strides[:dim] + strides[dim + 1 :], index * strides[dim])
+
+    def permute(self, *dims: int) -> "Operand":
+        return self.view([self.sizes[dim] for dim in dims], [self.strides[dim] for dim in dims])
 
     def unsqueeze(self, dim: int, count: int = 1) -> "Operand":
         sizes = (*self.sizes[:dim], *[1] * count, *self.sizes[dim:])
@@ -51,6 +55,21 @@ class Loop(NamedTuple):
     def step(self, index: int) -> Step:
         return {0: Step.NONE, 1: Step.UNIT}.get(self.strides[index], Step.ANY)
 
+    def runs(self, longest: int) -> list["Runs"]:
+        """Cut it into equal runs, and perhaps a shorter one at the end."""
+        length = -(-self.size // -(-self.size // longest))  # even runs often leave no remainder
+        count, left = divmod(self.size, length)
+        between = Loop(count, tuple(stride * length for stride in self.strides))
+        whole = Runs(0, between, self._replace(size=length))
+        rest = Runs(count * length, between._replace(size=1), self._replace(size=left))
+        return [whole, rest] if left else [whole]
+
+
+class Runs(NamedTuple):
+    start: int
+    between: Loop
+    within: Loop
+
 
 class Nest(NamedTuple):
     """The loops of one launch."""
@@ -59,6 +78,7 @@ class Nest(NamedTuple):
     outer: tuple[Loop, ...]
     inner: Loop
     depth: Loop | None = None
+    kind: Kind = Kind.MAP
 
     @property
     def elements(self) -> int:
@@ -100,7 +120,9 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
-def nest_over(shape: Sequence[int], order: Sequence[int], operands: Sequence[Operand]) -> Nest:
+def merged_loops(
+    shape: Sequence[int], order: Sequence[int], operands: Sequence[Operand]
+) -> list[Loop]:
     """Merge neighbouring dimensions wherever every operand allows it."""
     strides = [operand.strides_over(shape) for operand in operands]
     loops: list[Loop] = []
@@ -110,23 +132,25 @@ def nest_over(shape: Sequence[int], order: Sequence[int], operands: Sequence[Ope
             loops[-1] = Loop(loops[-1].size * loop.size, loop.strides)
         elif loop.size != 1:
             loops.append(loop)
+    return loops
+
+
+def nest_over(shape: Sequence[int], order: Sequence[int], operands: Sequence[Operand]) -> Nest:
+    loops = merged_loops(shape, order, operands)
     inner = loops.pop() if loops else Loop(1, (0,) * len(operands))
     return Nest(tuple(operands), tuple(loops), inner)
 
 
 def deepened(nest: Nest, levels: int) -> list[Nest]:
-    """Where sums run down columns, take up to `levels` rows at a time, to add in registers."""
+    """Take up to `levels` rows at a time, if they are short or sums run down their columns."""
     sums = [index for index, operand in enumerate(nest.operands) if operand.role == Role.SUM]
-    if not nest.outer or not any(nest.inner.strides[index] for index in sums):
+    gains = nest.kind == Kind.SHORT or any(nest.inner.strides[index] for index in sums)
+    if not nest.outer or not gains:
         return [nest]
     *rest, rows = nest.outer
     if any(rows.strides[index] for index in sums):
         return [nest]
-    levels = -(-rows.size // -(-rows.size // levels))  # even groups often leave no remainder
-    groups, left = divmod(rows.size, levels)
-    between = Loop(groups, tuple(stride * levels for stride in rows.strides))
-    nests = [nest._replace(outer=(*rest, between), depth=rows._replace(size=levels))]
-    if left:
-        tail = nest.advanced(between, groups)
-        nests.append(tail._replace(outer=tuple(rest), depth=rows._replace(size=left)))
-    return nests
+    return [
+        nest.advanced(rows, start)._replace(outer=(*rest, between), depth=within)
+        for start, between, within in rows.runs(levels)
+    ]

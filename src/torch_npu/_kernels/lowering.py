@@ -124,15 +124,25 @@ class Lowering:
     def scatter(self, vector: ir.Value) -> list[ir.Value]:
         return [self.b.extract_element(vector, I32(lane)) for lane in range(vector.type.count)]
 
-    def shuffle(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    def shuffle(
+        self, vector: ir.Value, lanes: Sequence[int], second: ir.Value | None = None
+    ) -> ir.Value:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
-        return self.b.shuffle_vector(vector, vector, mask)
+        return self.b.shuffle_vector(vector, vector if second is None else second, mask)
 
-    def fold(self, vector: ir.Value, lanes: int) -> ir.Value:
-        """Add halves pairwise until `lanes` are left."""
+    def padded(self, vector: ir.Value, lanes: int) -> ir.Value:
+        """With zeros after it, up to `lanes`."""
+        count = vector.type.count
+        if count >= lanes:
+            return vector
+        zeros = self.constant(vector.type, 0)
+        return self.shuffle(vector, [min(lane, count) for lane in range(lanes)], zeros)
+
+    def fold(self, vector: ir.Value, lanes: int, combine: Any = None) -> ir.Value:
+        """Add halves pairwise, or `combine` them, until `lanes` are left."""
         while (count := vector.type.count) > lanes:
             low, high = range(count // 2), range(count // 2, count)
-            vector = self.b.fadd(self.shuffle(vector, low), self.shuffle(vector, high))
+            vector = (combine or self.b.fadd)(self.shuffle(vector, low), self.shuffle(vector, high))
         return vector
 
     def convert(self, how: str, vector: ir.Value, element: ir.Type) -> ir.Value:
@@ -180,8 +190,15 @@ class Lowering:
             value = self.widen(value, port.dtype)
         return value if value.type.count == lanes else self.shuffle(value, [0] * lanes)
 
+    def streams(self, port: Port, lanes: int) -> bool:
+        return (
+            self.spec.streaming and port.role == Role.OUTPUT and lanes * port.dtype.itemsize >= 16
+        )
+
     def store(self, index: int, address: ir.Value, value: ir.Value) -> None:
-        port, lanes = self.spec.ports[index], value.type.count
+        port = self.spec.ports[index]
+        value = self.padded(value, port.padded_to)
+        lanes = value.type.count
         if value.type.element == F64 and port.dtype != torch.float64:
             value = self.convert("fptrunc", value, F32)
         if port.dtype in (torch.float16, torch.bfloat16):
@@ -189,7 +206,7 @@ class Lowering:
         if port.step == Step.UNIT:
             pointer = self.pointer(address, value.type)
             store = self.b.store(value, pointer, align=self.alignment(port, lanes))
-            if self.spec.streaming and port.role == Role.OUTPUT and lanes > 1:
+            if self.streams(port, lanes):
                 store.set_metadata("nontemporal", self.module.add_metadata([I32(1)]))
         else:
             pointers = self.lane_pointers(index, address, lanes)
@@ -238,6 +255,8 @@ class Lowering:
                 return b.bitcast(arguments[0], result)
             case "to_float":
                 return b.sitofp(arguments[0], result)
+            case "truncate":
+                return b.trunc(arguments[0], result)
             case "fmuladd" | "sqrt":
                 return self.call(f"llvm.{operation}.v{lanes}f32", result, *arguments)
             case "require":

@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_npu._core import native
 from torch_npu._kernels import cpu, cuda, geometry
 from torch_npu._kernels.geometry import Loop, Nest, Operand
-from torch_npu._kernels.spec import Port, Role, Spec, Words
+from torch_npu._kernels.spec import Kind, Port, Role, Spec, Words
 from torch_npu._kernels.tracing import Formula, Graph, Number, Value, compute_dtype, trace
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_COMPLAINTS_SLOT, _NO_SLOT = -1, -2
+_COMPLAINTS_SLOT, NO_SLOT = -1, -2
 
 
 class Buffer(NamedTuple):
@@ -32,6 +31,7 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
     zeroed: bool = False
     constant: torch.Tensor | None = None
+    blocked: bool = False  # it has the private format of the call's arguments
 
 
 class Launch(NamedTuple):
@@ -72,6 +72,10 @@ class Plan:
         strides = geometry.dense_strides(shape, geometry.memory_order(shape, models))
         return self._add(Buffer(tuple(shape), strides, dtype))
 
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Operand:
+        """Contiguous scratch space, which cannot be a result."""
+        return self._add(Buffer(tuple(shape), geometry.dense_strides(shape), dtype, zeroed=True))
+
     def constant(self, values: Sequence[float]) -> Operand:
         table = torch.tensor(values, dtype=torch.float32, device=self.device)
         return self._add(Buffer((len(values),), (1,), table.dtype, constant=table))
@@ -83,7 +87,7 @@ class Plan:
         if dtype.is_floating_point:
             real = ctypes.c_float(value) if dtype == torch.float32 else ctypes.c_double(value)
             value = int.from_bytes(real, sys.byteorder, signed=True)
-        return Operand(_NO_SLOT, dtype, (), (), int(value), Role.SCALAR)
+        return Operand(NO_SLOT, dtype, (), (), int(value), Role.SCALAR)
 
     def map(
         self,
@@ -101,13 +105,12 @@ class Plan:
         assert shape is not None and 0 not in shape, "planners leave such calls to ATen"
         order = geometry.memory_order(shape, [walk] if walk else [*targets, *inputs])
         rounds = all(target.dtype in (torch.float16, torch.bfloat16) for target in targets)
-        graph = trace(formula, tuple(o.dtype for o in inputs), rounds and self._on_gpu)
+        graph = trace(formula, tuple(o.dtype for o in inputs), rounds and self.on_gpu)
         self.complaints += graph.complaints
 
         written = [self._partial_sums(o.target, shape, order) if isinstance(o, Sum) else
                    replace(o, role=Role.OUTPUT) for o in outputs]  # fmt: skip
-        nest = geometry.nest_over(shape, order, [*inputs, *written])
-        nests = geometry.deepened(nest, self._engine.DEPTH)
+        nests = self._nests(shape, order, [*inputs, *written])
         copies = max(self._engine.copies_of_sums(part) for part in nests)
         for partial in written:
             if partial.role == Role.SUM:
@@ -116,18 +119,44 @@ class Plan:
                     (size,), (1,), torch.float64, zeroed=True
                 )
         for part in nests:
-            self._launch(graph, part, copies)
+            self.launch(graph, part, copies)
         for output, partial in zip(outputs, written, strict=True):
             if isinstance(output, Sum):
                 self._finish_sum(output, partial, copies)
 
+    def map_rows(
+        self, formula: Formula, inputs: Sequence[Operand], outputs: Sequence[Operand], rank: int = 1
+    ) -> bool:
+        """Like `map`, for a formula with reductions over the last `rank` dimensions.
+
+        Each row is read from memory once. False if that cannot be done: on a GPU, or where those
+        dimensions do not merge into one loop.
+        """
+        operands = (*inputs, *(replace(output, role=Role.OUTPUT) for output in outputs))
+        shape = geometry.broadcast_shape(*(operand.sizes for operand in operands))
+        assert shape is not None and 0 not in shape, "planners leave such calls to ATen"
+        dims = range(len(shape))
+        row = geometry.nest_over(shape, dims[-rank:], operands)
+        if self.on_gpu or row.outer:
+            return False
+        graph = trace(formula, tuple(operand.dtype for operand in inputs), False)
+        self.complaints += graph.complaints
+        rows = geometry.merged_loops(shape, dims[:-rank], operands)
+        self.launch(graph, row._replace(outer=tuple(rows), kind=Kind.ROWS))
+        return True
+
     @property
-    def _on_gpu(self) -> bool:
+    def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
     @property
     def _engine(self) -> Any:
-        return cuda if self._on_gpu else cpu
+        return cuda if self.on_gpu else cpu
+
+    def _nests(
+        self, shape: Sequence[int], order: Sequence[int], operands: Sequence[Operand]
+    ) -> list[Nest]:
+        return geometry.deepened(geometry.nest_over(shape, order, operands), self._engine.DEPTH)
 
     def _partial_sums(self, target: Operand, shape: Sequence[int], order: Sequence[int]) -> Operand:
         sizes = (1,) * (len(shape) - len(target.sizes)) + target.sizes
@@ -144,16 +173,26 @@ class Plan:
         order = geometry.memory_order(source.sizes, [source])
         nest = geometry.nest_over(source.sizes, order, [source, scale, total])
         nest = nest._replace(depth=Loop(copies, (partial.copy_stride, 0, 0)))
-        self._launch(trace(_scaled, (source.dtype, scale.dtype), False), nest, 1)
+        self.launch(trace(_scaled, (source.dtype, scale.dtype), False), nest)
 
-    def _launch(self, graph: Graph, whole: Nest, copies: int) -> None:
+    def launch(self, graph: Graph, whole: Nest, copies: int = 1) -> None:
+        """Run `graph` in these loops. Its complaints must be the plan's last."""
         for nest in self._engine.split(whole):
             operands, schedule = nest.operands, self._engine.schedule(graph, nest, copies)
-            ports = tuple(Port(o.role, o.dtype, nest.inner.step(i)) for i, o in enumerate(operands))
-            spec = Spec(
-                graph, ports, len(nest.outer), bool(nest.depth), schedule.lanes, schedule.streaming
+            depth = nest.depth or Loop(1, (0,) * len(operands))
+            ports = tuple(
+                Port(
+                    operand.role,
+                    operand.dtype,
+                    nest.inner.step(i),
+                    nest.kind == Kind.PRODUCT and depth.strides[i] == 1,
+                    operand.padded_to,
+                )
+                for i, operand in enumerate(operands)
             )
-            loops = [*nest.outer, nest.inner, nest.depth or Loop(1, (0,) * len(operands))]
+            rank, deep = len(nest.outer), bool(nest.depth)
+            spec = Spec(graph, ports, rank, deep, schedule.lanes, schedule.streaming, nest.kind)
+            loops = [*nest.outer, nest.inner, depth]
             between = Loop(copies, tuple(o.copy_stride * (copies > 1) for o in operands))
             words = Words(
                 [o.offset * (1 if o.role == Role.SCALAR else o.dtype.itemsize) for o in operands],
@@ -173,33 +212,5 @@ class Plan:
             )
 
 
-Results = Operand | tuple[Operand, ...] | None
+Results = Operand | tuple[Operand | None, ...] | None
 Planner = Callable[..., Results]
-
-
-def launcher(planner: Planner) -> native.Launcher:
-    """Wrap `planner(plan, *arguments)`, which gets an Operand for each tensor.
-
-    It returns the operator's results, or None to leave the call to ATen.
-    """
-
-    def make_plan(device: torch.device, arguments: list[Any]) -> Plan | None:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            if any(isinstance(a, torch.Tensor) and a.numel() == 0 for a in arguments):
-                return None
-            plan = Plan(device, len(arguments))
-            results = planner(plan, *(_operand(*item) for item in enumerate(arguments)))
-        if results is None:
-            return None
-        plan.results = [r.slot for r in (results if isinstance(results, tuple) else (results,))]
-        return plan
-
-    return native.Launcher(make_plan)
-
-
-def _operand(slot: int, value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    start = value.storage_offset() * value.itemsize
-    aligned = start % 16 == 0 and value.untyped_storage().data_ptr() % 16 == 0
-    return Operand(slot, value.dtype, tuple(value.shape), value.stride(), aligned=aligned)

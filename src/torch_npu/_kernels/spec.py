@@ -13,6 +13,7 @@ from torch_npu._build.cache import digest
 from torch_npu._kernels.tracing import Graph
 
 _T = TypeVar("_T")
+LONGEST_VECTOR = 32  # lanes
 
 
 class Role(enum.Enum):
@@ -31,14 +32,36 @@ class Step(enum.Enum):
     ANY = enum.auto()
 
 
+class Kind(enum.Enum):
+    """The pattern of a kernel's loops. The GPU has only the first."""
+
+    MAP = enum.auto()
+    SHORT = enum.auto()  # a map whose whole inner loop is one vector
+    TRANSPOSE = enum.auto()  # a copy whose source is dense along the depth
+    ROWS = enum.auto()  # several passes over each inner loop, with reductions between them
+    PRODUCT = enum.auto()  # matrices; the loops are the batch, rows, columns and shared dimension
+
+
+class Extent(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+
+
+# What a product keeps in sixteen 256-bit registers, and in a 512 KiB cache.
+TILE, BLOCK = Extent(6, 16, 4), Extent(48, 256, 256)
+
+
 class Port(NamedTuple):
     role: Role
     dtype: torch.dtype
     step: Step
+    dense_in_depth: bool = False  # known to products only
+    padded_to: int = 0  # a short output is filled up with zeros to this many elements
 
 
 class Spec(NamedTuple):
-    """Sizes and strides are not part of it, so one kernel serves every shape of its kind.
+    """Sizes and strides are not part of it, so one kernel serves every shape of its pattern.
 
     The loops are, from the outside in: `rank` outer ones, the vectorised inner one and, if `deep`,
     a short one across which sums stay in registers.
@@ -50,6 +73,7 @@ class Spec(NamedTuple):
     deep: bool
     lanes: int  # the widest vector
     streaming: bool = False  # outputs are aligned, and are written around the cache
+    kind: Kind = Kind.MAP
 
     def cache_name(self, *target: object) -> str:
         import llvmlite  # only its version: this does not load LLVM

@@ -90,6 +90,9 @@ class Value:
     def to_float(self) -> Value:
         return self.apply("to_float", self, dtype=torch.float32)
 
+    def to_int32(self) -> Value:
+        return self.apply("truncate", self, dtype=torch.int32)
+
     def sqrt(self) -> Value:
         return self.apply("sqrt", self)
 
@@ -110,6 +113,21 @@ def where(condition: Value, yes: Value | Number, no: Value | Number) -> Value:
 def fma(a: Value, b: Value | Number, c: Value | Number) -> Value:
     """a * b + c, rounded once where the processor can."""
     return a.apply("fmuladd", a, b, c)
+
+
+def row_sum(x: Value) -> Value:
+    """Summed in float64, and rounded once. This and the next two are for `Plan.map_rows`."""
+    return x.apply("row_sum", x)
+
+
+def row_max(x: Value) -> Value:
+    """NaN is passed over."""
+    return x.apply("row_max", x)
+
+
+def is_at(index: Value) -> Value:
+    """Whether the element has this place in its row."""
+    return index.trace.add("column", torch.int32).equals(index)
 
 
 def require(condition: Value, complaint: str) -> None:

@@ -25,6 +25,7 @@ A route is a set of keywords for `native.bridge`. Arguments and results go by po
 - `falls_back`: the vendor has no kernel, so warn once that the chip would use the host.
 - `refuses_complex64`: the chip's kernel rejects that dtype in the first argument.
 - `launcher`: try our own kernel first.
+- `smallest_planned`: but only if some tensor has this many elements.
 """
 
 import functools

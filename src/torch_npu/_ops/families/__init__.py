@@ -1,8 +1,26 @@
 """The ATen operators that run on our own kernels. Each module holds formulas and their planners."""
 
-from torch_npu._ops.families import affine_grid, binary_cross_entropy, prelu, silu, threshold
+from torch_npu._ops.families import (
+    affine_grid,
+    binary_cross_entropy,
+    convolution,
+    log_softmax,
+    matmul,
+    prelu,
+    silu,
+    threshold,
+)
 
-__all__ = ["affine_grid", "binary_cross_entropy", "prelu", "silu", "threshold"]
+__all__ = [
+    "affine_grid",
+    "binary_cross_entropy",
+    "convolution",
+    "log_softmax",
+    "matmul",
+    "prelu",
+    "silu",
+    "threshold",
+]
 
 
 def register() -> None:

@@ -42,7 +42,7 @@ def _scale(p: Operand, reduction: int) -> float:
     return 1 / math.prod(p.sizes) if reduction == _MEAN else 1.0
 
 
-@plans("binary_cross_entropy", "binary_cross_entropy.out")
+@plans("binary_cross_entropy", "binary_cross_entropy.out", on_blocks=True)
 def _plan(
     plan: Plan,
     p: Operand,
@@ -58,7 +58,7 @@ def _plan(
     return out
 
 
-@plans("binary_cross_entropy_backward", "binary_cross_entropy_backward.grad_input")
+@plans("binary_cross_entropy_backward", "binary_cross_entropy_backward.grad_input", on_blocks=True)
 def _plan_backward(
     plan: Plan,
     grad: Operand,

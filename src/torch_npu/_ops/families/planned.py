@@ -4,23 +4,28 @@ from collections.abc import Callable
 
 from torch_npu._core import native
 from torch_npu._kernels.geometry import Operand
-from torch_npu._kernels.plan import FLOATS, Plan, Planner, launcher
+from torch_npu._kernels.launcher import launcher
+from torch_npu._kernels.plan import FLOATS, Plan, Planner
 from torch_npu._ops.bridge import route
 
 launchers: dict[str, native.Launcher] = {}  # each counts the calls that it served
 
 
-def counted_launcher(name: str, planner: Planner) -> native.Launcher:
-    launchers[name] = launcher(planner)
+def counted_launcher(name: str, planner: Planner, on_blocks: bool = False) -> native.Launcher:
+    launchers[name] = launcher(planner, on_blocks)
     return launchers[name]
 
 
-def plans(*names: str) -> Callable[[Planner], Planner]:
-    """Make the function the planner of these ATen operators. See `_kernels.plan.launcher`."""
+def plans(*names: str, on_blocks: bool = False, smallest: int = 0) -> Callable[[Planner], Planner]:
+    """Make the function the planner of these ATen operators. See `_kernels.launcher`.
+
+    It is asked only about calls in which some tensor has `smallest` elements or more.
+    """
 
     def register(planner: Planner) -> Planner:
         for name in names:
-            route(name, launcher=counted_launcher(name, planner))
+            chosen = counted_launcher(name, planner, on_blocks)
+            route(name, launcher=chosen, smallest_planned=smallest)
         return planner
 
     return register

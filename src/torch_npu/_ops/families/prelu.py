@@ -15,7 +15,7 @@ def _prelu_backward(grad: Value, x: Value, weight: Value) -> tuple[Value, Value]
     return where(positive, grad, weight * grad), where(positive, 0.0, x * grad)
 
 
-@plans("_prelu_kernel")
+@plans("_prelu_kernel", on_blocks=True)
 def _plan(plan: Plan, x: Operand, weight: Operand) -> Results:
     shape = broadcast_shape(x.sizes, weight.sizes)
     if not share_a_float_type(x, weight) or not (out := output(plan, None, shape, x)):
@@ -24,7 +24,7 @@ def _plan(plan: Plan, x: Operand, weight: Operand) -> Results:
     return out
 
 
-@plans("_prelu_kernel_backward")
+@plans("_prelu_kernel_backward", on_blocks=True)
 def _plan_backward(plan: Plan, grad: Operand, x: Operand, weight: Operand) -> Results:
     """As on the chip, the weight's gradient comes out summed. ATen leaves that to autograd."""
     shape = broadcast_shape(grad.sizes, x.sizes, weight.sizes)

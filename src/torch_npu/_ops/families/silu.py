@@ -16,7 +16,7 @@ def silu_backward(grad: Value, x: Value) -> Value:
     return grad * sigmoid * fma(x, 1.0 - sigmoid, 1.0)
 
 
-@plans("silu", "silu.out")
+@plans("silu", "silu.out", on_blocks=True)
 def _plan(plan: Plan, x: Operand, out: Operand | None = None) -> Operand | None:
     if not share_a_float_type(x) or not (out := output(plan, out, x.sizes, x)):
         return None
@@ -24,12 +24,12 @@ def _plan(plan: Plan, x: Operand, out: Operand | None = None) -> Operand | None:
     return out
 
 
-@plans("silu_")
+@plans("silu_", on_blocks=True)
 def _plan_in_place(plan: Plan, x: Operand) -> Results:
     return _plan(plan, x, x)
 
 
-@plans("silu_backward", "silu_backward.grad_input")
+@plans("silu_backward", "silu_backward.grad_input", on_blocks=True)
 def _plan_backward(
     plan: Plan, grad: Operand, x: Operand, out: Operand | None = None
 ) -> Operand | None:

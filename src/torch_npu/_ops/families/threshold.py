@@ -28,7 +28,7 @@ def _holds(dtype: torch.dtype, *numbers: Number) -> bool:
     )
 
 
-@plans("threshold", "threshold.out")
+@plans("threshold", "threshold.out", on_blocks=True)
 def _plan(
     plan: Plan, x: Operand, threshold: Number, value: Number, out: Operand | None = None
 ) -> Results:
@@ -38,12 +38,12 @@ def _plan(
     return out
 
 
-@plans("threshold_")
+@plans("threshold_", on_blocks=True)
 def _plan_in_place(plan: Plan, x: Operand, threshold: Number, value: Number) -> Results:
     return _plan(plan, x, threshold, value, x)
 
 
-@plans("threshold_backward", "threshold_backward.grad_input")
+@plans("threshold_backward", "threshold_backward.grad_input", on_blocks=True)
 def _plan_backward(
     plan: Plan, grad: Operand, x: Operand, threshold: Number, out: Operand | None = None
 ) -> Results:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.fused import checks
+from torch_npu._ops.fused import cross_entropy_kernels as kernels
 from torch_npu._ops.fused.gradients import Call, Gradient
 from torch_npu._ops.fused.precision import wide, wide_dtype
 from torch_npu._ops.fused.registry import operator
@@ -39,7 +40,7 @@ class _Labels:
         )
         checks.limit_dtype([torch.int64], target=target)
         checks.limit_dtype([torch.float32], weight=weight)
-        checks.limit_range("the number of rows", rows, 1, 200_000)
+        checks.limit_range("the number of rows", rows, 1, kernels.MOST_ROWS)
         checks.limit(ignore_index < classes, f"ignore_index must be below the {classes} classes")
 
         self.counted = target != ignore_index
@@ -47,7 +48,7 @@ class _Labels:
         if checks.has_values(target):
             checks.require(
                 ((self.index >= 0) & (self.index < classes)).all(),
-                f"target must be from 0 to {classes - 1}, or equal ignore_index ({ignore_index}).",
+                kernels.BAD_TARGET.format(last=classes - 1, ignored=ignore_index),
             )
         dtype = wide_dtype(scores)
         self.weight = scores.new_ones(classes, dtype=dtype) if weight is None else weight.to(dtype)
@@ -69,6 +70,7 @@ def _gradient(call: Call, dloss: Tensor) -> dict[str, Tensor]:
     f"npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, {_OPTIONS}, "
     "bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
     gradient=Gradient(_gradient, saved_results=[1], shape_only=["input"]),
+    planner=kernels.forward,
 )
 def cross_entropy_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, **options: Any
@@ -89,7 +91,8 @@ def cross_entropy_loss(
 @operator(
     "npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, "
     f"Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, {_OPTIONS})"
-    " -> Tensor"
+    " -> Tensor",
+    planner=kernels.backward,
 )
 def cross_entropy_loss_backward(
     dloss: Tensor, log_prob: Tensor, target: Tensor, weight: Tensor | None,

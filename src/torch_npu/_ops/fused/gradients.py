@@ -1,13 +1,13 @@
 """Gradients of fused operators: through a backward operator, or by recomputation."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 if TYPE_CHECKING:
     from torch_npu._ops.fused.registry import Operator
@@ -45,12 +45,37 @@ def named(names: str, grads: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(names.split(), grads, strict=True))
 
 
+_Lengths = list[int | None]  # of each value that is a list
+
+
+def _flatten(values: Iterable[Any]) -> tuple[list[Any], _Lengths]:
+    """A schema's lists do not nest. PyTorch's pytrees would cost more than most kernels."""
+    leaves: list[Any] = []
+    lengths: _Lengths = []
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            leaves += value
+            lengths.append(len(value))
+        else:
+            leaves.append(value)
+            lengths.append(None)
+    return leaves, lengths
+
+
+def _unflatten(leaves: Iterable[Any], lengths: _Lengths) -> list[Any]:
+    source = iter(leaves)
+    return [next(source) if n is None else list(itertools.islice(source, n)) for n in lengths]
+
+
+def _by_name(op: "Operator", leaves: Iterable[Any], lengths: _Lengths) -> dict[str, Any]:
+    return dict(zip(op.defaults, _unflatten(leaves, lengths), strict=True))
+
+
 def differentiate(op: "Operator", arguments: dict[str, Any]) -> Any:
     """Run the operator and record it for the backward pass."""
-    leaves, structure = pytree.tree_flatten(arguments)
-    record = SimpleNamespace(op=op, arguments=structure)
-    results = _function_class(op.name).apply(record, *leaves)
-    results = pytree.tree_unflatten(results, record.results)
+    leaves, lengths = _flatten(arguments.values())
+    record = SimpleNamespace(op=op, arguments=lengths)
+    results = _unflatten(_function_class(op.name).apply(record, *leaves), record.results)
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -64,62 +89,63 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, record: Any, *leaves: Any) -> tuple[Any, ...]:
         op, gradient = record.op, record.op.gradient
-        arguments = pytree.tree_unflatten(leaves, record.arguments)
+        arguments = _by_name(op, leaves, record.arguments)
         with torch._C._AutoDispatchBelowAutograd():
             results = _as_list(op, op.overload(**arguments))
-        flat_results, record.results = pytree.tree_flatten(results)
+        flat_results, record.results = _flatten(results)
 
-        ctx.mark_dirty(*(r for r, alias in zip(results, op.returns_alias, strict=True) if alias))
-        constant = [r for i, r in enumerate(results) if i not in gradient.outputs]
-        ctx.mark_non_differentiable(*filter(torch.is_tensor, pytree.tree_leaves(constant)))
+        ctx.mark_dirty(*itertools.compress(results, op.returns_alias))
+        constant, _ = _flatten(r for i, r in enumerate(results) if i not in gradient.outputs)
+        ctx.mark_non_differentiable(*filter(torch.is_tensor, constant))
         # Zeros are made for the differentiable results only, which may be far smaller.
         ctx.set_materialize_grads(False)
         ctx.blanks = [_blank(result) for result in flat_results]
 
         unsaved = gradient.shape_only
         for name in unsaved(Call(**arguments)) if callable(unsaved) else unsaved:
-            arguments[name] = pytree.tree_map_only(Tensor, _without_values, arguments[name])
+            items, lengths = _flatten([arguments[name]])
+            (arguments[name],) = _unflatten(map(_without_values, items), lengths)
         kept = [r if i in gradient.saved_results else None for i, r in enumerate(results)]
-        saved, ctx.saved_structure = pytree.tree_flatten((arguments, kept))
-        ctx.save_for_backward(*(value for value in saved if _must_save(value)))
-        ctx.constants = {i: value for i, value in enumerate(saved) if not _must_save(value)}
+        saved, ctx.saved_lengths = _flatten([*arguments.values(), *kept])
+        ctx.is_saved = [isinstance(value, Tensor) and not value.is_meta for value in saved]
+        ctx.save_for_backward(*itertools.compress(saved, ctx.is_saved))
+        ctx.constants = [value for i, value in enumerate(saved) if not ctx.is_saved[i]]
         ctx.record = record
         return tuple(flat_results)
 
     @staticmethod
     def backward(ctx: Any, *flat_grads: Any) -> tuple[Any, ...]:
         op, gradient = ctx.record.op, ctx.record.op.gradient
-        tensors = iter(ctx.saved_tensors)
-        saved = [
-            ctx.constants[i] if i in ctx.constants else next(tensors)
-            for i in range(ctx.saved_structure.num_leaves)
-        ]
-        arguments, results = pytree.tree_unflatten(saved, ctx.saved_structure)
-        given = pytree.tree_unflatten(flat_grads, ctx.record.results)
-        blanks = pytree.tree_unflatten(ctx.blanks, ctx.record.results)
-        grads = [
-            pytree.tree_map(
-                lambda grad, blank: blank() if grad is None else grad, given[i], blanks[i]
-            )
-            for i in gradient.outputs
-        ]
+        sources = iter(ctx.constants), iter(ctx.saved_tensors)
+        saved = _unflatten((next(sources[i]) for i in ctx.is_saved), ctx.saved_lengths)
+        arguments, results = dict(zip(op.defaults, saved, strict=False)), saved[len(op.defaults) :]
+        makers = _unflatten(zip(flat_grads, ctx.blanks, strict=True), ctx.record.results)
+        grads = [_given_or_zeros(makers[i]) for i in gradient.outputs]
         needs = ctx.needs_input_grad[1:]
         if gradient.backward is None:
             return None, *_recompute(op, arguments, needs, grads)
 
         found = op.naming_refusals(gradient.backward, Call(**arguments, results=results), *grads)
-        flat: list[Any] = []
-        for name, value in arguments.items():
-            count = len(pytree.tree_leaves(value))
-            flat += [None] * count if found.get(name) is None else pytree.tree_leaves(found[name])
+        flat, _ = _flatten(
+            [None] * length if length is not None and found.get(name) is None else found.get(name)
+            for name, length in zip(arguments, ctx.record.arguments, strict=True)
+        )
         return None, *(grad if need else None for grad, need in zip(flat, needs, strict=True))
+
+
+def _given_or_zeros(pair: Any) -> Any:
+    """From a gradient and its blank, or a list of such pairs."""
+    if isinstance(pair, list):
+        return [_given_or_zeros(item) for item in pair]
+    grad, blank = pair
+    return blank() if grad is None else grad
 
 
 def _recompute(
     op: "Operator", arguments: dict[str, Any], needs: Sequence[bool], grads: list[Any]
 ) -> list[Tensor | None]:
     assert op.gradient is not None
-    leaves, structure = pytree.tree_flatten(arguments)
+    leaves, lengths = _flatten(arguments.values())
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch._C._DisableAutocast():
         # A tensor that was passed twice needs a gradient for each use.
@@ -129,9 +155,9 @@ def _recompute(
             if needs[i]
         }
         leaves = [inputs.get(i, leaf) for i, leaf in enumerate(leaves)]
-        results = _as_list(op, op.call(op.function, pytree.tree_unflatten(leaves, structure)))
-        outputs = pytree.tree_leaves([results[i] for i in op.gradient.outputs])
-        pairs = zip(outputs, pytree.tree_leaves(grads), strict=True)
+        results = _as_list(op, op.call(op.function, _by_name(op, leaves, lengths)))
+        outputs, _ = _flatten(results[i] for i in op.gradient.outputs)
+        pairs = zip(outputs, _flatten(grads)[0], strict=True)
         live = [(out, grad) for out, grad in pairs if out is not None and out.requires_grad]
         if not live:
             return [None] * len(leaves)
@@ -153,9 +179,7 @@ def _blank(result: Any) -> Callable[[], Tensor | None]:
     return functools.partial(torch.zeros, result.shape, dtype=result.dtype, device=result.device)
 
 
-def _without_values(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _must_save(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_meta
+def _without_values(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")

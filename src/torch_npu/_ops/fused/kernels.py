@@ -10,7 +10,7 @@ import torch
 
 from torch_npu._kernels.geometry import Operand, broadcast_shape
 from torch_npu._kernels.plan import Plan, Results, Sum
-from torch_npu._kernels.tracing import Value, fma
+from torch_npu._kernels.tracing import Formula, Value, fma, row_sum
 from torch_npu._ops.families.planned import share_a_float_type
 from torch_npu._ops.families.silu import silu, silu_backward
 
@@ -103,20 +103,14 @@ def rotary_mul_backward(
     return dx, dcos, dsin
 
 
-def _square(x: Value) -> Value:
-    return x * x
+def _normalise(x: Value, gamma: Value, share: Value, epsilon: Value) -> tuple[Value, Value]:
+    rstd = epsilon.like(1.0) / fma(row_sum(x * x), share, epsilon).sqrt()
+    return x * rstd * gamma, rstd
 
 
-def _add_and_square(x1: Value, x2: Value) -> tuple[Value, Value]:
-    return x1 + x2, _square(x1 + x2)
-
-
-def _inverse_root(mean_square: Value, epsilon: Value) -> Value:
-    return epsilon.like(1.0) / (mean_square + epsilon).sqrt()
-
-
-def _normalise(rstd: Value, gamma: Value, x: Value, addend: Value | None = None) -> Value:
-    return (x if addend is None else x + addend) * rstd * gamma
+def _add_and_normalise(x1: Value, x2: Value, *others: Value) -> tuple[Value, ...]:
+    total = x1 + x2
+    return *_normalise(total, *others), total
 
 
 def _projection(dy: Value, x: Value, gamma: Value, rstd: Value) -> Value:
@@ -139,34 +133,25 @@ def _row_shape(x: Operand, gamma: Operand) -> tuple[int, ...] | None:
     return (*x.sizes[:-rank], *[1] * rank)
 
 
-def _row_mean(plan: Plan, rows: tuple[int, ...], gamma: Operand) -> Sum:
-    return Sum(plan.empty(rows, torch.float32), 1 / math.prod(gamma.sizes))
-
-
-def _finish_norm(
-    plan: Plan, mean_square: Sum, gamma: Operand, epsilon: float, *terms: Operand
-) -> tuple[Operand, Operand]:
-    y, rstd = plan.empty(terms[0].sizes, terms[0].dtype), mean_square.target
-    plan.map(_inverse_root, [rstd, plan.scalar(epsilon, torch.float32)], [rstd])
-    plan.map(_normalise, [rstd, gamma, *terms], [y])
-    return y, rstd
+def _norm(plan: Plan, terms: list[Operand], gamma: Operand, epsilon: float) -> Results:
+    x, adds = terms[0], len(terms) > 1
+    if not (rows := _row_shape(x, gamma)):
+        return None
+    numbers = [plan.scalar(n, torch.float32) for n in (1 / math.prod(gamma.sizes), epsilon)]
+    results = [plan.empty(x.sizes, x.dtype), plan.empty(rows, torch.float32)]
+    results += [plan.empty(x.sizes, x.dtype)] if adds else []
+    formula: Formula = _add_and_normalise if adds else _normalise
+    planned = plan.map_rows(formula, [*terms, gamma, *numbers], results, len(gamma.sizes))
+    return tuple(results) if planned else None
 
 
 def rms_norm(plan: Plan, x: Operand, gamma: Operand, epsilon: float) -> Results:
-    if not (rows := _row_shape(x, gamma)):
-        return None
-    mean_square = _row_mean(plan, rows, gamma)
-    plan.map(_square, [x], [mean_square])
-    return _finish_norm(plan, mean_square, gamma, epsilon, x)
+    return _norm(plan, [x], gamma, epsilon)
 
 
 def add_rms_norm(plan: Plan, x1: Operand, x2: Operand, gamma: Operand, epsilon: float) -> Results:
-    rows = _row_shape(x1, gamma)
-    if not rows or x1.sizes != x2.sizes or not share_a_float_type(x1, x2, gamma):
-        return None
-    total, mean_square = plan.empty(x1.sizes, x1.dtype), _row_mean(plan, rows, gamma)
-    plan.map(_add_and_square, [x1, x2], [total, mean_square])
-    return *_finish_norm(plan, mean_square, gamma, epsilon, x1, x2), total
+    matches = x1.sizes == x2.sizes and share_a_float_type(x1, x2, gamma)
+    return _norm(plan, [x1, x2], gamma, epsilon) if matches else None
 
 
 def rms_norm_backward(
@@ -175,7 +160,7 @@ def rms_norm_backward(
     rows = _row_shape(x, gamma)
     if (dy.sizes, dy.dtype, rstd.sizes, rstd.dtype) != (x.sizes, x.dtype, rows, torch.float32):
         return None
-    projection = _row_mean(plan, rstd.sizes, gamma)
+    projection = Sum(plan.empty(rstd.sizes, torch.float32), 1 / math.prod(gamma.sizes))
     plan.map(_projection, [dy, x, gamma, rstd], [projection])
     dx, dgamma = plan.empty(x.sizes, x.dtype), plan.empty(gamma.sizes, torch.float32)
     plan.map(_normalise_backward, [dy, x, gamma, rstd, projection.target], [dx, Sum(dgamma)])

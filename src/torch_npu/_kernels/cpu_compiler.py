@@ -1,0 +1,33 @@
+"""Compiles a CPU kernel: `void kernel(int64 *words, int64 first_task, int64 end_task)`."""
+
+from llvmlite import binding, ir
+
+from torch_npu._kernels.cpu_loops import CpuLowering
+from torch_npu._kernels.cpu_products import ProductLowering
+from torch_npu._kernels.cpu_rows import RowLowering
+from torch_npu._kernels.cpu_transposes import TransposeLowering
+from torch_npu._kernels.lowering import I64, optimised
+from torch_npu._kernels.spec import Kind, Spec
+
+_LOWERINGS = {
+    Kind.MAP: CpuLowering,
+    Kind.SHORT: CpuLowering,
+    Kind.TRANSPOSE: TransposeLowering,
+    Kind.ROWS: RowLowering,
+    Kind.PRODUCT: ProductLowering,
+}
+
+
+def object_code(spec: Spec, processor: str | None = None) -> bytes:
+    """Compile for this machine, or for the processor with that LLVM name."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = "" if processor else binding.get_host_cpu_features().flatten()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        processor or binding.get_host_cpu_name(), features, opt=3, reloc="pic", codemodel="small"
+    )
+    x86 = machine.triple.startswith("x86")
+    signature = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64])
+    function = ir.Function(ir.Module(), signature, "kernel")
+    _LOWERINGS[spec.kind](spec, function, converts_float16=not x86 or "+f16c" in features).build()
+    return machine.emit_object(optimised(function.module, machine))

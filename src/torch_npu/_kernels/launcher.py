@@ -1,0 +1,48 @@
+"""Hands a planner to the core, which calls it once for each kind of call."""
+
+from typing import Any
+
+import torch
+
+from torch_npu._core import native
+from torch_npu._kernels.blocked import BlockedPlan, Unsuited
+from torch_npu._kernels.geometry import Operand
+from torch_npu._kernels.plan import NO_SLOT, Plan, Planner
+
+
+def launcher(planner: Planner, on_blocks: bool = False) -> native.Launcher:
+    """Wrap `planner(plan, *arguments)`, which gets an Operand for each tensor.
+
+    It returns the operator's results, or None to leave the call to ATen. `on_blocks` promises that
+    it only maps over its tensors and takes no views, so that private formats need no unpacking.
+    """
+
+    def make_plan(
+        device: torch.device, arguments: list[Any], blocking: native.Blocking | None
+    ) -> Plan | None:
+        if blocking and not on_blocks:
+            return None
+        count = len(arguments)
+        plan = BlockedPlan(device, count, blocking) if blocking else Plan(device, count)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            if any(isinstance(a, torch.Tensor) and a.numel() == 0 for a in arguments):
+                return None
+            try:
+                results = planner(plan, *(_operand(*item) for item in enumerate(arguments)))
+            except Unsuited:
+                return None
+        if results is None:
+            return None
+        results = results if isinstance(results, tuple) else (results,)
+        plan.results = [result.slot if result else NO_SLOT for result in results]
+        return plan
+
+    return native.Launcher(make_plan)
+
+
+def _operand(slot: int, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    start = value.storage_offset() * value.itemsize
+    aligned = start % 16 == 0 and value.untyped_storage().data_ptr() % 16 == 0
+    return Operand(slot, value.dtype, tuple(value.shape), value.stride(), aligned=aligned)
