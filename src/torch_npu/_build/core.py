@@ -20,6 +20,10 @@ _FLAGS = [
     "-fvisibility=hidden",
     "-fvisibility-inlines-hidden",  # with the next, calls into PyTorch's headers stay direct
     "-fno-plt",
+    # In so large a unit, GCC would stop inlining the bridge's small helpers. Clang ignores these.
+    "--param=inline-unit-growth=400",
+    "--param=max-inline-insns-auto=80",
+    "--param=max-inline-insns-single=200",
     "-DNDEBUG",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 ]

@@ -22,7 +22,8 @@ void copy_geometry(const at::Tensor& to, const at::Tensor& from) {
 }
 
 bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
-  return a.sizes() == b.sizes() && a.strides() == b.strides() &&
+  return std::ranges::equal(a.sizes(), b.sizes(), std::equal_to()) &&  // a loop beats memcmp here
+         std::ranges::equal(a.strides(), b.strides(), std::equal_to()) &&
          a.storage_offset() == b.storage_offset();
 }
 
@@ -41,6 +42,17 @@ at::Tensor twin(const at::Tensor& model, c10::Storage storage) {
     tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
   return tensor;
+}
+
+// A new alias takes three allocations, so each thread keeps a few spares with empty storages.
+thread_local Aliases::Spares thread_spares;
+
+// One that was made in inference mode would be good in that mode alone.
+at::Tensor new_spare() {
+  c10::InferenceMode outside(false);
+  return at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage({}, 0, at::DataPtr(nullptr, c10::kCPU), engine.allocator(), /*resizable=*/true),
+      DispatchKeySet(DispatchKey::CPU), caffe2::TypeMeta::Make<float>());
 }
 
 }  // namespace
@@ -62,12 +74,56 @@ void check_fits_storage(const at::Tensor& tensor) {
               " bytes, but its storage has been resized to ", tensor.storage().nbytes(), ".");
 }
 
-at::Tensor Aliases::open(const at::Tensor& real, Access access) {
+Aliases::Aliases(c10::DeviceIndex device) : device_(device), spares_(thread_spares) {}
+
+Aliases::~Aliases() {
+  storages_.clear();
+  for (auto& [real, alias, access, spare_keys] : tensors_) {
+    if (spare_keys.empty() || alias.key_set() != spare_keys) continue;
+    auto* impl = alias.unsafeGetTensorImpl();
+    const auto& storage = impl->unsafe_storage();
+    bool forgotten = alias.use_count() == 1 && alias.weak_use_count() == 1 && storage.use_count() == 1;
+    bool as_made = !impl->autograd_meta() && storage.resizable() && storage.allocator() == engine.allocator();
+    if (forgotten && as_made && spares_.size() < spares_.capacity()) {
+      storage.set_data_ptr_noswap(at::DataPtr(nullptr, c10::kCPU));
+      spares_.push_back(std::move(alias));
+    }
+  }
+}
+
+bool Aliases::suits_spare(const at::Tensor& real) {
+  constexpr auto kUnusual = kValueKeys | DispatchKeySet(DispatchKey::Quantized);
+  if (!engine.is_cpu() || !on_npu(real) || real.key_set().has_any(kUnusual) || is_compound(real)) {
+    return false;
+  }
+  const auto& storage = real.storage();
+  return storage.resizable() && !real.unsafeGetTensorImpl()->is_wrapped_number() &&
+         !layout_of(storage) && !storages_.find(storage.unsafeGetStorageImpl());
+}
+
+at::Tensor Aliases::open_spare(at::Tensor real, Access access) {
+  check_fits_storage(real);
+  const auto& storage = real.storage();
+  if (access == kWrite) storage.mutable_data();  // ends any copy-on-write sharing
+  auto alias = spares_.empty() ? new_spare() : spares_.pop_back_val();
+  auto* impl = alias.unsafeGetTensorImpl();
+  const auto& bytes = impl->unsafe_storage();
+  bytes.set_data_ptr_noswap(share(storage, c10::kCPU));
+  bytes.set_nbytes(storage.nbytes());
+  if (impl->dtype() != real.dtype()) impl->set_storage_and_dtype(bytes, real.dtype());
+  if (!same_geometry(alias, real)) copy_geometry(alias, real);
+  storages_.add({storage, bytes, nullptr, bytes.data()});
+  tensors_.add({std::move(real), alias, access, impl->key_set()});
+  return alias;
+}
+
+at::Tensor Aliases::open(at::Tensor real, Access access) {
   if (!real.defined()) return real;
   if (auto* known = tensors_.find(real.unsafeGetTensorImpl())) {
     known->access = std::max(known->access, access);
     return known->alias;
   }
+  if (suits_spare(real)) return open_spare(std::move(real), access);
   at::Tensor alias = real;
   if (on_npu(real) && is_compound(real)) {
     alias = compound_twin(real, engine.device(real.device().index()),
@@ -76,7 +132,7 @@ at::Tensor Aliases::open(const at::Tensor& real, Access access) {
     alias = open_dense(real, access);
     copy_quantizer(alias, real, [&](const auto& part) { return open(part, kRead); });
   }
-  tensors_.add({real, alias, access});
+  tensors_.add({std::move(real), alias, access});
   return alias;
 }
 
@@ -102,7 +158,7 @@ at::Tensor Aliases::open_dense(const at::Tensor& real, Access access) {
 }
 
 void Aliases::close() {
-  for (const auto& [real, alias, access] : tensors_) {
+  for (const auto& [real, alias, access, spare_keys] : tensors_) {
     if (access != kWrite || !on_npu(real)) continue;
     auto adopt_part = [&](const auto& part) { return adopt(part); };
     if (is_compound(real)) {

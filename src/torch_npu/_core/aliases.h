@@ -19,6 +19,11 @@ class Table {
   auto begin() { return items_.begin(); }
   auto end() { return items_.end(); }
 
+  void clear() {
+    items_.clear();
+    positions_.reset();
+  }
+
   Item* find(const void* key) {
     if (!positions_) {
       auto found = std::find_if(begin(), end(), [&](auto& item) { return item.key() == key; });
@@ -46,10 +51,13 @@ class Aliases {
  public:
   enum Access { kRead, kWrite };
 
-  explicit Aliases(c10::DeviceIndex device) : device_(device) {}
+  using Spares = c10::SmallVector<at::Tensor, 8>;
+
+  explicit Aliases(c10::DeviceIndex device);
+  ~Aliases();
 
   // The engine's view of a tensor. One that is not on npu stands for itself.
-  at::Tensor open(const at::Tensor& real, Access access);
+  at::Tensor open(at::Tensor real, Access access);
   // Carries writes, growth and changes of shape back to the npu tensors.
   void close();
   // The npu tensor for a result.
@@ -66,16 +74,20 @@ class Aliases {
   struct TensorPair {
     at::Tensor real, alias;
     Access access;
+    c10::DispatchKeySet spare_keys = {};  // if set, the alias began as a spare with these keys
     const void* key() const { return real.unsafeGetTensorImpl(); }
   };
 
   const StoragePair& open_storage(const c10::Storage& real);
+  bool suits_spare(const at::Tensor& real);
+  at::Tensor open_spare(at::Tensor real, Access access);
   at::Tensor open_dense(const at::Tensor& real, Access access);
   void close_dense(const at::Tensor& real, const at::Tensor& alias);
   at::Tensor adopt_dense(at::Tensor result);
   c10::Storage adopt_storage(const c10::Storage& storage, at::IntArrayRef sizes);
 
   c10::DeviceIndex device_;
+  Spares& spares_;  // this thread's
   Table<StoragePair> storages_;
   Table<TensorPair> tensors_;
 };

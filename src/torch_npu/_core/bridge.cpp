@@ -87,6 +87,8 @@ class Crossing {
     for (size_t i = 0; i < count_; ++i) {
       each_tensor(argument(i), [&](const at::Tensor& tensor) {
         auto here = tensor.device();
+        auto dtype = tensor.scalar_type();
+        has_half_ |= dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kComplexHalf;
         if (here.is_privateuseone() && (!device || *device == here)) {
           device = here;
           if (!private_input_.defined() && tensor.has_storage() && layout_of(tensor.storage())) {
@@ -120,8 +122,9 @@ class Crossing {
     for (size_t i = 0; i < count_; ++i) {
       auto access = route_.written[i] ? Aliases::kWrite : Aliases::kRead;
       map_tensors(argument(i), [&](at::Tensor real) {
-        auto alias = aliases_.open(real, access);
-        if (route_.reads_requires_grad && real.requires_grad()) alias.set_requires_grad(true);
+        bool requires_grad = route_.reads_requires_grad && real.requires_grad();
+        auto alias = aliases_.open(std::move(real), access);
+        if (requires_grad) alias.set_requires_grad(true);
         return alias;
       });
     }
@@ -197,7 +200,7 @@ class Crossing {
 
   void run_at_best_precision(c10::DispatchKeySet keys) {
     if (route_.cpu_only) return at::native::cpu_fallback(op_, &stack_);
-    auto half = shared_half_type(route_, arguments());
+    auto half = has_half_ ? shared_half_type(route_, arguments()) : at::ScalarType::Undefined;
     auto as_given = [&] { op_.redispatchBoxed(keys, &stack_); };
     auto in_float32 = [&] { call_in_float32(op_, keys, stack_, route_, half); };
     if (half == at::ScalarType::Undefined) return as_given();
@@ -229,6 +232,7 @@ class Crossing {
   const size_t count_, base_;
   at::Tensor private_input_;    // the first, if any; find_device sets it
   bool mixes_devices_ = false;  // likewise
+  bool has_half_ = false;       // likewise
   bool leaves_npu_ = false;     // the call asks for a result on another device
   bool ran_on_blocks_ = false;  // our kernel took private arguments as they lie
   const c10::DeviceIndex device_;

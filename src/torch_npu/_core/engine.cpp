@@ -49,12 +49,12 @@ at::Tensor Engine::borrow(void* data, at::IntArrayRef sizes, at::IntArrayRef str
 }
 
 EngineScope::EngineScope(c10::DeviceIndex npu)
-    : no_autocast_(c10::autocast_dispatch_keyset), outer_(innermost_scope) {
+    : no_autocast_(c10::autocast_dispatch_keyset), innermost_(innermost_scope), outer_(innermost_) {
   if (!engine.is_cpu()) stream_.reset_stream(engine.stream(current_stream(npu)));
-  innermost_scope = npu;
+  innermost_ = npu;
 }
 
-EngineScope::~EngineScope() { innermost_scope = outer_; }
+EngineScope::~EngineScope() { innermost_ = outer_; }
 
 c10::DeviceIndex scoped_device() { return innermost_scope; }
 

@@ -36,6 +36,7 @@ class EngineScope {
  private:
   c10::impl::ExcludeDispatchKeyGuard no_autocast_;
   c10::OptionalStreamGuard stream_;
+  c10::DeviceIndex& innermost_;  // this thread's
   c10::DeviceIndex outer_;
 };
 
