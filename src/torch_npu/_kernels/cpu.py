@@ -78,11 +78,11 @@ def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
 
 
 def _schedule_product(nest: Nest) -> Schedule:
-    """A task is a strip of rows in a block of columns. `share` is the width of those blocks."""
+    """A task is a tile. They are numbered block by block of `share` columns, and then by rows."""
     blocks = -(-nest.inner.size // BLOCK.columns)
     share = -(-nest.inner.size // (blocks * TILE.columns)) * TILE.columns
     strips = -(-nest.outer[0].size // TILE.rows)
-    return Schedule(TILE.columns, share, -(-nest.inner.size // share) * strips)
+    return Schedule(TILE.columns, share, -(-nest.inner.size // TILE.columns) * strips)
 
 
 def _lanes(graph: Graph, nest: Nest) -> int:

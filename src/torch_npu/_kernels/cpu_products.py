@@ -44,13 +44,19 @@ class ProductLowering(TransposeLowering):
         left = self.new_panels(_LEFT, _ROWS, TILE.rows, BLOCK.rows)
         right = self.new_panels(_RIGHT, _COLUMNS, TILE.columns, BLOCK.columns)
         strips = b.udiv(b.add(rows, I64(TILE.rows - 1)), I64(TILE.rows))
+        tiles_in_block = b.mul(strips, b.udiv(width, I64(TILE.columns)))
         position = self.variable(first)
         with self.loop(position, last, 0) as task:
-            strip, column = b.urem(task, strips), b.mul(b.udiv(task, strips), width)
-            taken = self.smaller(b.sub(strips, strip), b.sub(last, task))
-            top = b.mul(strip, I64(TILE.rows))
-            bottom = self.smaller(b.add(top, b.mul(taken, I64(TILE.rows))), rows)
+            block = b.udiv(task, tiles_in_block)
+            column, start = b.mul(block, width), b.mul(block, tiles_in_block)
             breadth = self.smaller(width, b.sub(columns, column))
+            across = b.udiv(b.add(breadth, I64(TILE.columns - 1)), I64(TILE.columns))
+            end = self.smaller(b.add(start, tiles_in_block), last)
+            # A strip of tiles goes to the thread that has its last one.
+            top, bottom = (
+                self.smaller(b.mul(b.udiv(b.sub(tile, start), across), I64(TILE.rows)), rows)
+                for tile in (task, end)
+            )
             with self.pieces(I64(0), depth, BLOCK.depth) as (level, levels):
                 self.pack(right, column, breadth, level, levels)
                 with self.pieces(top, bottom, BLOCK.rows) as (row, height):
@@ -60,7 +66,7 @@ class ProductLowering(TransposeLowering):
                     self.multiply_blocks(
                         left, right, (height, breadth, levels), corner, level, following
                     )
-            b.store(b.add(task, taken), position)
+            b.store(end, position)
 
     def multiply_blocks(
         self,

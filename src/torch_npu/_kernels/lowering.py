@@ -257,6 +257,8 @@ class Lowering:
                 return b.sitofp(arguments[0], result)
             case "truncate":
                 return b.trunc(arguments[0], result)
+            case "extend":
+                return b.sext(arguments[0], result)
             case "fmuladd" | "sqrt":
                 return self.call(f"llvm.{operation}.v{lanes}f32", result, *arguments)
             case "require":

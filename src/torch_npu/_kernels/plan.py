@@ -76,8 +76,8 @@ class Plan:
         """Contiguous scratch space, which cannot be a result."""
         return self._add(Buffer(tuple(shape), geometry.dense_strides(shape), dtype, zeroed=True))
 
-    def constant(self, values: Sequence[float]) -> Operand:
-        table = torch.tensor(values, dtype=torch.float32, device=self.device)
+    def constant(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Operand:
+        table = torch.tensor(values, dtype=dtype, device=self.device)
         return self._add(Buffer((len(values),), (1,), table.dtype, constant=table))
 
     @staticmethod

@@ -93,6 +93,9 @@ class Value:
     def to_int32(self) -> Value:
         return self.apply("truncate", self, dtype=torch.int32)
 
+    def to_int64(self) -> Value:
+        return self.apply("extend", self, dtype=torch.int64)
+
     def sqrt(self) -> Value:
         return self.apply("sqrt", self)
 

@@ -1,26 +1,17 @@
 """The ATen operators that run on our own kernels. Each module holds formulas and their planners."""
 
-from torch_npu._ops.families import (
+from torch_npu._ops.families import (  # noqa: F401
     affine_grid,
+    batch_norm,
     binary_cross_entropy,
     convolution,
     log_softmax,
     matmul,
+    max_pool,
     prelu,
     silu,
     threshold,
 )
-
-__all__ = [
-    "affine_grid",
-    "binary_cross_entropy",
-    "convolution",
-    "log_softmax",
-    "matmul",
-    "prelu",
-    "silu",
-    "threshold",
-]
 
 
 def register() -> None:
