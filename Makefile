@@ -19,7 +19,9 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python -m benchmarks --csv docs/benchmarks.csv
+	$(BIN)/python -m benchmarks.chart docs/benchmarks.csv docs/benchmarks.svg
 
 # Python itself is not instrumented, so the runtime is preloaded and leaks are not reported.
 sanitize: $(READY)

@@ -17,6 +17,7 @@ import torch._functorch.config  # noqa: E402
 
 from benchmarks import (  # noqa: E402
     attention,
+    blocked,
     collectives,
     compiled,
     families,
@@ -32,6 +33,7 @@ SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
     "cpu": {
         "families": families.run,
         "packing": formats.packing,
+        "blocked": blocked.run,
         "fused": fused.run,
         "overhead": overhead.run,
         "compiled": compiled.run,
@@ -55,7 +57,7 @@ def report(rows: Iterator[Row]) -> list[Row]:
     for row in rows:
         ours, peers = row.seconds["npu"], list(row.seconds)[1:]
         ratios = (f"{row.seconds[peer] / ours:7.2f}x {peer}" for peer in peers)
-        print(f"  {row.case:36}{ours * 1e3:10.4g} ms", *ratios, flush=True)
+        print(f"  {row.case:40}{ours * 1e3:10.4g} ms", *ratios, flush=True)
         done.append(row)
     for peer in list(done[0].seconds)[1:]:
         all_ratios = [row.seconds[peer] / row.seconds["npu"] for row in done]

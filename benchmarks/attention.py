@@ -1,16 +1,14 @@
 """Causal `npu_fusion_attention`. As a script, its memory: python -m benchmarks.attention"""
 
 import functools
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_npu
-from benchmarks.timing import DTYPES, Row, best_times, check, dtype_name, passes
+from benchmarks.timing import DTYPES, Row, best_times, check, dtype_name, megabytes, passes
 
 HEADS, WIDTH = 8, 128
 
@@ -34,11 +32,6 @@ def run() -> Iterator[Row]:
             case = f"2,048 tokens {dtype_name(dtype)} {name}"
             check(case, ours[name](), peer[name]())
             yield Row(case, best_times({"npu": ours[name], "float32 flash": peer[name]}))
-
-
-def megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
 def main() -> None:

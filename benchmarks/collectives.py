@@ -34,7 +34,7 @@ def _all_reduce(rank: int, folder: str) -> Row:
     values = torch.rand(64 << 18, generator=torch.Generator().manual_seed(rank))
     tensors = {"npu": values.to(f"npu:{rank}"), "gloo": values}
     contenders = {name: functools.partial(dist.all_reduce, x) for name, x in tensors.items()}
-    seconds = best_times(contenders, rounds=15)
+    seconds = best_times(contenders, rounds=15, seconds=0)  # both ranks take as many turns
     check("all_reduce", tensors["npu"], tensors["gloo"])
     dist.destroy_process_group()
     return Row("all_reduce of 64 MB on 2 ranks", seconds)

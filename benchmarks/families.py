@@ -1,6 +1,7 @@
 """The five families beside ATen, Inductor and the time to stream the same bytes."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,9 @@ import torch.nn.functional as F
 from benchmarks.timing import DTYPES, ENGINE, Row, Run, best_times, check, dtype_name, passes
 
 SHAPE = (64, 64, 56, 56)
-Family = tuple[Callable[..., torch.Tensor], list[torch.Tensor]]
+Function = Callable[..., Any]
+Family = tuple[Function, list[torch.Tensor]]
+Limit = dict[str, Run]  # for each pass
 
 
 def families(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Family]:
@@ -43,19 +46,27 @@ def check_direction(case: str, ours: Run, exact: Run) -> None:
         check(case, ours(), exact())
 
 
+def beside_peers(
+    name: str, ours: Function, formula: Function, inputs: list[torch.Tensor], limit: Limit
+) -> Iterator[Row]:
+    """Each pass of `ours` on npu, and of `formula` on the CPU, eagerly and compiled."""
+    torch.compiler.reset()
+    runs = {
+        "npu": passes(ours, inputs, "npu"),
+        "aten": passes(formula, inputs, "cpu"),
+        "inductor": passes(torch.compile(formula), inputs, "cpu"),
+    }
+    wide = [t.float() if t.is_floating_point() else t for t in inputs]
+    for direction, exact in passes(formula, wide, "cpu").items():
+        case = f"{name} {direction} {dtype_name(inputs[0].dtype)}"
+        check_direction(case, runs["npu"][direction], exact)
+        contenders = {who: both[direction] for who, both in runs.items()}
+        yield Row(case, best_times(contenders | {"limit": limit[direction]}))
+
+
 def run() -> Iterator[Row]:
     for dtype in DTYPES:
         stream = streams(SHAPE, dtype)
         for name, (function, inputs) in families(SHAPE, dtype).items():
-            torch.compiler.reset()
-            runs = {
-                "npu": passes(function, inputs, "npu"),
-                "aten": passes(function, inputs, "cpu"),
-                "inductor": passes(torch.compile(function), inputs, "cpu"),
-            }
-            for direction, exact in passes(function, [t.float() for t in inputs], "cpu").items():
-                case = f"{name} {direction} {dtype_name(dtype)}"
-                check_direction(case, runs["npu"][direction], exact)
-                contenders = {who: both[direction] for who, both in runs.items()}
-                contenders["limit"] = stream[tensors_touched(name, direction)]
-                yield Row(case, best_times(contenders))
+            limit = {way: stream[tensors_touched(name, way)] for way in ("forward", "backward")}
+            yield from beside_peers(name, function, function, inputs, limit)

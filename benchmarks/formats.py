@@ -1,4 +1,4 @@
-"""Packing and unpacking, and the five families on private formats."""
+"""Packing and unpacking, beside the same in PyTorch's operators and beside a plain copy."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,6 +16,7 @@ _FORMATS = {
     Format.FRACTAL_Z: ((1024, 1020, 3, 3), (1024, 64, 16, 3, 3), (1, 3, 4, 0, 2)),
     Format.FRACTAL_NZ: ((4096, 3068), (4096, 192, 16), (1, 0, 2)),
 }
+SHAPES = {format: shape for format, (shape, _, _) in _FORMATS.items()}
 
 
 def packing(scale: int = 1) -> Iterator[Row]:

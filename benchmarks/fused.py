@@ -1,17 +1,24 @@
-"""Fused operators beside their formulas in eager PyTorch and under Inductor."""
+"""Fused operators beside their formulas, eager and compiled, and the time to stream the bytes."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import torch_npu
+from benchmarks.families import Function, beside_peers, streams
 from benchmarks.networks import rotate
-from benchmarks.timing import Row, best_times, check, dtype_name, passes
+from benchmarks.timing import Row
 
-Function = Callable[..., Any]
+# What each pass must read and write, in multiples of the first input.
+_TRAFFIC = {
+    "rms_norm": (2, 3),
+    "add_rms_norm": (4,),
+    "cross_entropy": (2, 2),
+    "swiglu": (1.5, 2.5),
+    "rotary_mul": (2, 3),
+}
 
 
 def _rms_norm(x: Tensor, gamma: Tensor) -> Tensor:
@@ -29,13 +36,16 @@ def _swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * linear
 
 
-def _operators(dtype: torch.dtype) -> dict[str, tuple[Function, Function, list[Tensor]]]:
+def operators(
+    dtype: torch.dtype, scale: int = 1
+) -> dict[str, tuple[Function, Function, list[Tensor]]]:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape).to(dtype).requires_grad_()
 
-    x, gamma = normal(2048, 4096), normal(4096)
-    logits, target = normal(512, 16384), torch.randint(16384, (512,))
-    angles = [normal(1, 2048, 1, 128) for _ in range(2)]
+    tokens = 2048 * scale
+    x, gamma = normal(tokens, 4096), normal(4096)
+    logits, target = normal(tokens // 4, 16384), torch.randint(16384, (tokens // 4,))
+    angles = [normal(1, tokens, 1, 128) for _ in range(2)]
     return {
         "rms_norm": (lambda *a: torch_npu.npu_rms_norm(*a)[0], _rms_norm, [x, gamma]),
         # The vendor gives this one no gradient.
@@ -50,21 +60,15 @@ def _operators(dtype: torch.dtype) -> dict[str, tuple[Function, Function, list[T
             [logits, target],
         ),
         "swiglu": (torch_npu.npu_swiglu, _swiglu, [x]),
-        "rotary_mul": (torch_npu.npu_rotary_mul, rotate, [normal(1, 2048, 32, 128), *angles]),
+        "rotary_mul": (torch_npu.npu_rotary_mul, rotate, [normal(1, tokens, 32, 128), *angles]),
     }
 
 
 def run() -> Iterator[Row]:
     for dtype in (torch.float32, torch.bfloat16):
-        for name, (ours, formula, inputs) in _operators(dtype).items():
-            torch.compiler.reset()
-            runs = {
-                "npu": passes(ours, inputs, "npu"),
-                "aten": passes(formula, inputs, "cpu"),
-                "inductor": passes(torch.compile(formula), inputs, "cpu"),
+        for name, (ours, formula, inputs) in operators(dtype).items():
+            limit = {
+                direction: streams((int(inputs[0].numel() * traffic / 2),), dtype)[2]
+                for direction, traffic in zip(("forward", "backward"), _TRAFFIC[name], strict=False)
             }
-            wide = [t.float() if t.is_floating_point() else t for t in inputs]
-            for direction, exact in passes(formula, wide, "cpu").items():
-                case = f"{name} {direction} {dtype_name(dtype)}"
-                check(case, runs["npu"][direction](), exact())
-                yield Row(case, best_times({who: both[direction] for who, both in runs.items()}))
+            yield from beside_peers(name, ours, formula, inputs, limit)

@@ -28,19 +28,22 @@ def training_step(
     return step
 
 
-def compare(case: str, steps: dict[str, Run], rounds: int = 15) -> Row:
+def compare(case: str, steps: dict[str, Run], rounds: int = 30) -> Row:
     check(case, *(step() for step in steps.values()))
     return Row(case, best_times(steps, rounds))
 
 
+def tasks(scale: int = 1) -> dict[str, tuple[nn.Module, Tensor, Tensor]]:
+    tokens, images = torch.randint(networks.SMALL.vocabulary, (4 * scale, 256)), 8 * scale
+    return {
+        "llama": (networks.Llama(networks.SMALL), tokens, tokens.roll(-1)),
+        "resnet18": (networks.resnet18(), torch.randn(images, 3, 128, 128), torch.arange(images)),
+    }
+
+
 def training() -> Iterator[Row]:
     """Every dtype stands beside the CPU's float32, since its half precision is far slower."""
-    tokens = torch.randint(networks.SMALL.vocabulary, (4, 256))
-    work = {
-        "llama": (networks.Llama(networks.SMALL), tokens, tokens.roll(-1)),
-        "resnet18": (networks.resnet18(), torch.randn(8, 3, 128, 128), torch.arange(8)),
-    }
-    for name, task in work.items():
+    for name, task in tasks().items():
         for dtype in DTYPES:
             steps = {
                 "npu": training_step(*task, "npu", dtype),
@@ -49,17 +52,18 @@ def training() -> Iterator[Row]:
             yield compare(f"{name} step {dtype_name(dtype)}", steps)
 
 
+def decoder(model: nn.Module, device: str, length: int = 16) -> Run:
+    model, tokens = copy.deepcopy(model).to(device), torch.arange(length, device=device)
+
+    @torch.inference_mode()
+    def decode() -> Tensor:
+        cache: list[list[Tensor]] = [[] for _ in model.layers]
+        return torch.cat([model(token.view(1, 1), cache) for token in tokens])
+
+    return decode
+
+
 def decoding() -> Iterator[Row]:
     model = networks.Llama(networks.SIZE_135M).bfloat16()
-
-    def decoder(device: str) -> Run:
-        moved, tokens = copy.deepcopy(model).to(device), torch.arange(16, device=device)
-
-        @torch.inference_mode()
-        def decode() -> Tensor:
-            cache: list[list[Tensor]] = [[] for _ in moved.layers]
-            return torch.cat([moved(token.view(1, 1), cache) for token in tokens])
-
-        return decode
-
-    yield compare("llama 135M 16 tokens bfloat16", {"npu": decoder("npu"), "aten": decoder(ENGINE)})
+    decoders = {"npu": decoder(model, "npu"), "aten": decoder(model, ENGINE)}
+    yield compare("llama 135M 16 tokens bfloat16", decoders)

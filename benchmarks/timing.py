@@ -1,8 +1,11 @@
 """Times contenders side by side."""
 
+import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ import torch
 ENGINE = os.environ.get("NPU_EMULATOR_ENGINE", "").strip().lower() or "cpu"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 Run = Callable[[], object]
+Move = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Row(NamedTuple):
@@ -18,10 +22,18 @@ class Row(NamedTuple):
     seconds: dict[str, float]  # for "npu", then for each peer
 
 
-def best_times(contenders: Mapping[str, Run], rounds: int = 5, calls: int = 1) -> dict[str, float]:
-    """Seconds per call. Contenders take turns, and each one's best round counts."""
-    best = dict.fromkeys(contenders, float("inf"))
-    for _ in range(rounds):
+def best_times(
+    contenders: Mapping[str, Run], rounds: int = 5, calls: int = 1, seconds: float = 1.5
+) -> dict[str, float]:
+    """Seconds per call. Contenders take turns, and each one's best round counts.
+
+    More rounds are added until `seconds` have passed. After a serial stretch, Linux can take half
+    a second to spread the woken threads over the cores.
+    """
+    best, end = dict.fromkeys(contenders, float("inf")), time.perf_counter() + seconds
+    for done in itertools.count():
+        if done >= rounds and time.perf_counter() >= end:
+            break
         for name, run in contenders.items():
             torch.accelerator.synchronize()
             started = time.perf_counter()
@@ -43,10 +55,11 @@ def check(case: str, got: object, want: object) -> None:
 
 
 def passes(
-    function: Callable[..., torch.Tensor], inputs: list[torch.Tensor], device: str
+    function: Callable[..., torch.Tensor], inputs: list[torch.Tensor], device: str | Move
 ) -> dict[str, Run]:
     """The forward pass and any backward pass, on copies of `inputs`."""
-    inputs = [t.detach().to(device, copy=True).requires_grad_(t.requires_grad) for t in inputs]
+    move = (lambda t: t.to(device, copy=True)) if isinstance(device, str) else device
+    inputs = [move(t.detach()).requires_grad_(t.requires_grad) for t in inputs]
     leaves, output = [t for t in inputs if t.requires_grad], function(*inputs)
     if not leaves:
         return {"forward": lambda: function(*inputs)}
@@ -57,6 +70,11 @@ def passes(
         "forward": lambda: function(*inputs),
         "backward": lambda: torch.autograd.grad(output, leaves, grad, retain_graph=True),
     }
+
+
+def megabytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
 def dtype_name(dtype: torch.dtype) -> str:

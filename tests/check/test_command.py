@@ -165,6 +165,7 @@ def test_build_leaves_common_calls_nothing_to_compile(monkeypatch):
     kernels = cpu.load.cache_info().currsize
     x = torch.rand(24, 1000, device="npu", requires_grad=True)
     torch.nn.functional.silu(x).backward(torch.ones_like(x))
+    (x.repeat(4, 1) @ x.T.repeat(1, 8)).log_softmax(-1)
     assert cpu.load.cache_info().currsize == kernels
 
 

@@ -186,3 +186,24 @@ def test_deterministic_mode_fills_new_memory():
     finally:
         torch.use_deterministic_algorithms(False)
     assert fresh.isnan().all() and grown.tolist() == [1, 255, 255]
+
+
+@pytest.mark.filterwarnings("ignore:CAUTION")
+def test_an_alias_that_a_kernel_keeps_is_never_reused():
+    kept = []
+    with torch.library._scoped_library("keeper", "DEF") as library:
+        library.define("keep(Tensor x) -> Tensor")
+        library.impl("keep", lambda x: kept.extend([x, x[1:]]) or x + 1, "CPU")
+        torch.ops.keeper.keep(torch.arange(3.0).npu())
+    whole = kept.pop(0)
+    for _ in range(20):
+        assert (torch.ones(3).npu() + torch.ones(3).npu()).sum() == 6
+    assert whole.tolist() == [0, 1, 2] and kept[0].tolist() == [1, 2]
+
+
+def test_aliases_hold_no_memory_and_no_mode_between_calls():
+    before = torch.npu.memory_allocated()
+    with torch.inference_mode():
+        torch.ones(1 << 16, device="npu").sum()
+    assert torch.npu.memory_allocated() == before
+    assert not torch.ones(3, device="npu").add_(1).sum().is_inference()

@@ -13,6 +13,7 @@ from torch_npu._kernels.geometry import Operand
 from torch_npu._kernels.plan import Plan
 from torch_npu._kernels.tracing import trace
 from torch_npu._ops.families import binary_cross_entropy
+from torch_npu.emulator.testing import assert_close
 
 
 def convert(source, dtype):
@@ -70,6 +71,16 @@ def test_a_warm_cache_needs_no_llvm():
         print(runs, "llvmlite.binding" in sys.modules)
     """
     assert run_python(code).split() == ["1", "False"]
+
+
+def test_a_kernel_that_cannot_be_stored_is_left_to_aten(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NPU_EMULATOR_CACHE", str(tmp_path / "file"))
+    for engine in (cpu, cuda):
+        monkeypatch.setattr(engine, "load", engine.load.__wrapped__)
+    x = torch.randn(2, 1, 1, 1, 1, 47)
+    with pytest.warns(UserWarning, match="Cannot store compiled code"):
+        assert_close(torch.nn.functional.silu(x.npu()), torch.nn.functional.silu(x.double()))
 
 
 def test_gpu_kernels_compile_without_a_gpu(monkeypatch):

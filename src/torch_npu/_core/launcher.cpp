@@ -57,12 +57,13 @@ void launch_on_cpu(const Plan::Launch& launch, Words& words) {
     void (*kernel)(const int64_t* words, int64_t first_task, int64_t end_task);
     const int64_t* words;
   } job{reinterpret_cast<decltype(Job::kernel)>(launch.function), words.data()};
-  if (launch.tasks == 1) return job.kernel(job.words, 0, 1);
+  if (launch.threads == 1) return job.kernel(job.words, 0, launch.tasks);
   auto work = [](int64_t first, int64_t end, void* context) {
     auto* job = static_cast<Job*>(context);
     job->kernel(job->words, first, end);
   };
-  TORCH_CHECK(torch_parallel_for(0, launch.tasks, 1, work, &job) == AOTI_TORCH_SUCCESS);
+  int64_t grain = (launch.tasks + launch.threads - 1) / launch.threads;
+  TORCH_CHECK(torch_parallel_for(0, launch.tasks, grain, work, &job) == AOTI_TORCH_SUCCESS);
 }
 
 template <class... Arguments>

@@ -16,6 +16,7 @@ from torch_npu._kernels.tracing import Graph
 
 DEPTH = 8  # more rows at a time than this defeat the prefetcher
 _SMALLEST_TASK = 1 << 15  # elements
+_SMALLEST_PRODUCT = 1 << 19  # multiplications for one thread
 _MOST_TASKS = 256
 _LONG_FORMULA = 25  # nodes; its chains of dependent steps need more vectors in flight
 _SMALLEST_STREAMED = 16 << 20  # bytes; a smaller output is worth keeping in the cache
@@ -64,25 +65,26 @@ def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
     if nest.kind == Kind.PRODUCT:
         return _schedule_product(nest)
     whole_rows = nest.kind in (Kind.SHORT, Kind.ROWS)
-    tasks, granule = _tasks_wanted(nest), nest.inner.size if whole_rows else 64
-    if tasks > 1 and not _sum_sizes(nest):
-        tasks = _MOST_TASKS  # so that any number of threads gets even shares
-    if _sum_sizes(nest):
-        if _sums_are_disjoint(nest) and copies == 1:
-            granule = nest.elements // nest.outer[0].size
-        else:
-            tasks = min(tasks, copies)
+    tasks = threads = _tasks_wanted(nest)
+    granule = nest.inner.size if whole_rows else 64
+    if not _sum_sizes(nest):
+        tasks = _MOST_TASKS if threads > 1 else 1  # so that any number of threads gets even shares
+    elif _sums_are_disjoint(nest) and copies == 1:
+        granule = nest.elements // nest.outer[0].size
+    else:
+        tasks = min(tasks, copies)
     share = -(-nest.elements // (tasks * granule)) * granule
     tasks = -(-nest.elements // share)
-    return Schedule(_lanes(graph, nest), share, tasks, streaming=_streams(nest))
+    return Schedule(_lanes(graph, nest), share, tasks, min(threads, tasks), _streams(nest))
 
 
 def _schedule_product(nest: Nest) -> Schedule:
     """A task is a tile. They are numbered block by block of `share` columns, and then by rows."""
     blocks = -(-nest.inner.size // BLOCK.columns)
     share = -(-nest.inner.size // (blocks * TILE.columns)) * TILE.columns
-    strips = -(-nest.outer[0].size // TILE.rows)
-    return Schedule(TILE.columns, share, -(-nest.inner.size // TILE.columns) * strips)
+    tiles = -(-nest.outer[0].size // TILE.rows) * -(-nest.inner.size // TILE.columns)
+    threads = max(1, min(_work(nest) // _SMALLEST_PRODUCT, tiles))
+    return Schedule(TILE.columns, share, tiles, threads)
 
 
 def _lanes(graph: Graph, nest: Nest) -> int:

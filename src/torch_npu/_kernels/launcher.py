@@ -1,9 +1,11 @@
 """Hands a planner to the core, which calls it once for each kind of call."""
 
+import warnings
 from typing import Any
 
 import torch
 
+from torch_npu._build.cache import BuildError
 from torch_npu._core import native
 from torch_npu._kernels.blocked import BlockedPlan, Unsuited
 from torch_npu._kernels.geometry import Operand
@@ -30,6 +32,9 @@ def launcher(planner: Planner, on_blocks: bool = False) -> native.Launcher:
             try:
                 results = planner(plan, *(_operand(*item) for item in enumerate(arguments)))
             except Unsuited:
+                return None
+            except BuildError as error:  # as in an image with a read-only cache, or no compiler
+                warnings.warn(f"{error}\nPyTorch's slower kernel runs instead.", stacklevel=1)
                 return None
         if results is None:
             return None

@@ -92,7 +92,7 @@ class Schedule(NamedTuple):
     lanes: int
     share: int  # as in Words
     tasks: int
-    threads: int = 1
+    threads: int  # CPU: the most that are worth waking. GPU: those in a block
     streaming: bool = False
 
 
