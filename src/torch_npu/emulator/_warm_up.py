@@ -46,12 +46,12 @@ def _layer_results(dtype: torch.dtype) -> Iterator[Tensor]:
     yield x.log_softmax(-1)
     with torch.no_grad():
         F.linear(x[:1], weight)
-        torch_npu.npu_add_rms_norm(x, weight, bias)
-    yield torch_npu.npu_rms_norm(x, bias)[0]
-    yield torch_npu.npu_swiglu(x)
-    yield torch_npu.npu_cross_entropy_loss(x, torch.arange(256, device="npu"))[0]
+        torch.ops.npu.npu_add_rms_norm(x, weight, bias)
+    yield torch.ops.npu.npu_rms_norm(x, bias)[0]
+    yield torch.ops.npu.npu_swiglu(x)
+    yield torch.ops.npu.npu_cross_entropy_loss(x, torch.arange(256, device="npu"))[0]
     angles = _random((1, 32, 1, 128), dtype)
-    yield torch_npu.npu_rotary_mul(x.view(2, 32, 8, 128), angles, angles)
+    yield torch.ops.npu.npu_rotary_mul(x.view(2, 32, 8, 128), angles, angles)
     images = x.view(1, 64, 32, 32)
     yield F.max_pool2d(images, 3, 2, 1)
     yield F.max_pool2d(images, 2)
