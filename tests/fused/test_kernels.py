@@ -114,11 +114,33 @@ def test_cross_entropy(shape, dtypes, reduction, weighted, transposed):
         assert_matches_cpu(backward, seed, x.detach().log_softmax(1), target, dtypes=dtypes)
 
 
+def test_rows_of_one_repeated_value():
+    target = torch.tensor([3, 0, 69])
+
+    def results(x, gamma):
+        x, gamma = x.expand(3, 70), gamma.expand(70)
+        if x.is_npu:
+            loss, log_prob = torch_npu.npu_cross_entropy_loss(x, target.npu(), reduction="none")[:2]
+            return torch_npu.npu_rms_norm(x, gamma)[0], loss, log_prob
+        loss = F.cross_entropy(x, target, reduction="none")
+        return F.rms_norm(x, [70], gamma, 1e-6), loss, x.detach().log_softmax(1)
+
+    assert_matches_cpu(results, normal(3, 1), normal(1), dtypes=[torch.float32], terms=210)
+
+
+def test_the_gradient_of_gamma_is_summed_across_tasks():
+    norm = either(
+        lambda x, gamma: torch_npu.npu_rms_norm(x, gamma)[0],
+        lambda x, gamma: F.rms_norm(x, gamma.shape, gamma, 1e-6),
+    )
+    assert_matches_cpu(norm, normal(1031, 203), normal(203), terms=1031)
+
+
 @pytest.mark.parametrize("bad", [-1, 7, 1 << 32])
 def test_a_class_outside_the_range_is_refused(bad):
     scores, target = torch.ones(40, 7).npu(), torch.tensor([3] * 39 + [bad]).npu()
     with pytest.raises(RuntimeError, match=r"^npu_cross_entropy_loss: target must be from 0 to 6"):
-        torch_npu.npu_cross_entropy_loss(scores, target)
+        torch_npu.npu_cross_entropy_loss(scores, target, scores[0])
     with pytest.raises(RuntimeError, match=r"_backward: .* ignore_index \(-100\)"):
         torch.ops.npu.npu_cross_entropy_loss_backward(scores[0, :1], scores, target)
 
@@ -132,9 +154,13 @@ def test_a_batch_of_ignored_rows_has_no_mean_and_no_gradient():
 @cpu_engine_only
 def test_the_thread_count_changes_no_bit():
     x, target = torch.randn(301, 1031).npu(), torch.randint(1031, (301,)).npu()
-    assert_same_bits_on_any_threads(
-        lambda: (*torch_npu.npu_rms_norm(x, x[0]), *torch_npu.npu_cross_entropy_loss(x, target))
-    )
+
+    def results():
+        y, rstd = torch_npu.npu_rms_norm(x, x[0])
+        gradients = torch.ops.npu.npu_rms_norm_backward(y, x, x[0], rstd)
+        return y, *gradients, *torch_npu.npu_cross_entropy_loss(x, target)
+
+    assert_same_bits_on_any_threads(results)
 
 
 def test_an_operator_that_we_lack_raises_with_its_name():

@@ -102,6 +102,11 @@ class CpuLowering(Lowering):
             return min(32, lanes * port.dtype.itemsize)
         return port.dtype.itemsize
 
+    def nans_have_low_bits(self) -> bool:
+        """A CPU passes an input's NaN on, or makes one with an empty payload."""
+        inputs = (self.spec.ports[index] for index in self.outputs(Role.INPUT, Role.SCALAR))
+        return any(port.dtype.is_floating_point and port.dtype != torch.bfloat16 for port in inputs)
+
     # Without F16C, LLVM would call conversion routines that no library here provides.
 
     def widen(self, bits: ir.Value, dtype: torch.dtype) -> ir.Value:

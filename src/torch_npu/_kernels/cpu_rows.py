@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from torch_npu._kernels.cpu_loops import CACHE_LINE, CpuLowering
-from torch_npu._kernels.lowering import F32, I32, I64
+from torch_npu._kernels.lowering import F32, I64
 from torch_npu._kernels.spec import Role, Step
 
 _REDUCTIONS = ("row_sum", "row_max")
@@ -18,26 +18,32 @@ _REDUCTIONS = ("row_sum", "row_max")
 
 class RowLowering(CpuLowering):
     def run_row(self, addresses: Sequence[ir.Value], length: ir.Value) -> None:
-        graph = self.spec.graph
+        graph, ports = self.spec.graph, self.spec.ports
         stages, varies = self.classify()
-        outputs = list(zip(self.outputs(Role.OUTPUT), graph.results, strict=True))
+        outputs = list(zip(self.outputs(Role.OUTPUT, Role.SUM), graph.results, strict=True))
         self.known: dict[int, ir.Value] = {}  # by node, with one lane
+        self.length = length
         for stage in range(max(stages) + 1):
             for position in range(len(graph.nodes)):
                 if stages[position] == stage and not varies[position]:
-                    self.value_of(position, self.known, addresses, I64(0), 1)
-            stores = [(port, node) for port, node in outputs if stages[node] == stage]
-            for port, node in stores:
-                if not varies[node]:
-                    self.store(port, addresses[port], self.known[node])
-            stores = [(port, node) for port, node in stores if varies[node]]
+                    self.value_of(position, self.known, addresses, 1)
+            due = [(port, node) for port, node in outputs if stages[node] == stage]
+            stores = [(i, node) for i, node in due if varies[node] or ports[i].step != Step.NONE]
             reductions = [
                 position
                 for position, node in enumerate(graph.nodes)
                 if node.operation in _REDUCTIONS and stages[position] == stage + 1
             ]
             if stores or reductions:
-                self.run_pass(addresses, length, stores, reductions, prefetches=stage == 1)
+                self.run_pass(addresses, stores, reductions, prefetches=stage == 1)
+            for port, position in due:
+                if (port, position) not in stores:
+                    self.write(port, addresses[port], self.known[position])
+                if graph.nodes[position].operation == "except_at":
+                    _, index, special = graph.nodes[position].arguments
+                    inside, moved = self.at_place(addresses, index)
+                    with self.b.if_then(inside):
+                        self.store(port, moved[port], self.known[special])
 
     def classify(self) -> tuple[list[int], list[bool]]:
         """Each node's stage, and whether it varies along the row."""
@@ -49,18 +55,23 @@ class RowLowering(CpuLowering):
             if node.operation == "input":
                 varies.append(self.spec.ports[int(node.literal or 0)].step != Step.NONE)
             else:
-                moves = node.operation == "column" or any(varies[i] for i in node.arguments)
-                varies.append(moves and not reduces)
+                collapses = reduces or node.operation == "row_at"
+                varies.append(not collapses and any(varies[i] for i in node.arguments))
             assert not (node.operation == "require" and varies[-1]), "require whole rows only"
         return stages, varies
 
+    def write(self, port: int, address: ir.Value, value: ir.Value) -> None:
+        write = self.add_to_sum if self.spec.ports[port].role == Role.SUM else self.store
+        write(port, address, value)
+
+    def at_place(self, first: Sequence[ir.Value], index: int) -> tuple[ir.Value, list[ir.Value]]:
+        """Whether the int64 node `index` lies inside the row, and addresses that always do."""
+        (place,) = self.scatter(self.known[index])
+        inside = self.b.icmp_unsigned("<", place, self.length)
+        return inside, self.moved(first, self.spec.rank, self.b.select(inside, place, I64(0)))
+
     def value_of(
-        self,
-        position: int,
-        values: dict[int, ir.Value],
-        addresses: Sequence[ir.Value],
-        column: ir.Value,
-        lanes: int,
+        self, position: int, values: dict[int, ir.Value], addresses: Sequence[ir.Value], lanes: int
     ) -> ir.Value:
         if position in values:
             return values[position]
@@ -71,11 +82,13 @@ class RowLowering(CpuLowering):
         elif node.operation == "input":
             port = int(node.literal or 0)
             value = self.load(port, addresses[port], lanes)
-        elif node.operation == "column":
-            first = self.shuffle(self.gather([self.b.trunc(column, I32)]), [0] * lanes)
-            value = self.b.add(first, ir.Constant(first.type, list(range(lanes))))
+        elif node.operation == "row_at":
+            source, index = node.arguments
+            value = self.value_of(source, {}, self.at_place(addresses, index)[1], 1)
+        elif node.operation == "except_at":
+            value = self.value_of(node.arguments[0], values, addresses, lanes)
         else:
-            arguments = [self.value_of(i, values, addresses, column, lanes) for i in node.arguments]
+            arguments = [self.value_of(i, values, addresses, lanes) for i in node.arguments]
             operand = nodes[node.arguments[-1]].dtype if node.arguments else node.dtype
             value = self.lower(node, arguments, operand, lanes)
         values[position] = value
@@ -84,7 +97,6 @@ class RowLowering(CpuLowering):
     def run_pass(
         self,
         first: Sequence[ir.Value],
-        length: ir.Value,
         stores: Sequence[tuple[int, int]],
         reductions: Sequence[int],
         prefetches: bool,
@@ -95,7 +107,7 @@ class RowLowering(CpuLowering):
         maxima = {p: self.variable(lowest) for p in reductions if p not in sums}
         counter = self.variable(I64(0))
         for lanes in self.widths():
-            with self.loop(counter, length, lanes) as column:
+            with self.loop(counter, self.length, lanes) as column:
                 addresses, values = self.moved(first, rank, column), dict[int, ir.Value]()
                 if prefetches and rank and lanes == self.spec.lanes:
                     self.prefetch_row(self.moved(addresses, rank - 1, I64(1)), lanes)
@@ -104,9 +116,9 @@ class RowLowering(CpuLowering):
                     *(nodes[p].arguments[0] for p in reductions),
                 ]
                 for position in wanted:  # every load comes before any store
-                    self.value_of(position, values, addresses, column, lanes)
+                    self.value_of(position, values, addresses, lanes)
                 for port, position in stores:
-                    self.store(port, addresses[port], values[position])
+                    self.write(port, addresses[port], values[position])
                 for position, slot in sums.items():
                     self.add_to_row_sum(slot, values[nodes[position].arguments[0]])
                 for position, slot in maxima.items():

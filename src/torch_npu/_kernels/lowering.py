@@ -55,6 +55,9 @@ class Lowering:
     def add_to_sum(self, index: int, address: ir.Value, value: ir.Value) -> None:
         raise NotImplementedError
 
+    def nans_have_low_bits(self) -> bool:
+        return True
+
     def special(self, operation: str, arguments: Sequence[ir.Value]) -> ir.Value:
         raise NotImplementedError(operation)
 
@@ -164,9 +167,9 @@ class Lowering:
         bits = self.convert("bitcast", value, I32)
         one, sixteen, half, nan = (self.constant(bits.type, n) for n in (1, 16, 0x7FFF, 0x7FC0))
         rounded = b.lshr(b.add(bits, b.add(b.and_(b.lshr(bits, sixteen), one), half)), sixteen)
-        return self.convert(
-            "trunc", b.select(b.fcmp_unordered("uno", value, value), nan, rounded), I16
-        )
+        if self.nans_have_low_bits():  # rounding could carry those into the sign
+            rounded = b.select(b.fcmp_unordered("uno", value, value), nan, rounded)
+        return self.convert("trunc", rounded, I16)
 
     def lane_pointers(self, index: int, address: ir.Value, lanes: int) -> list[ir.Value]:
         stride = self.words.strides[index][self.spec.rank]
@@ -255,8 +258,6 @@ class Lowering:
                 return b.bitcast(arguments[0], result)
             case "to_float":
                 return b.sitofp(arguments[0], result)
-            case "truncate":
-                return b.trunc(arguments[0], result)
             case "extend":
                 return b.sext(arguments[0], result)
             case "fmuladd" | "sqrt":

@@ -53,6 +53,15 @@ def _scaled(partial: Value, scale: Value) -> Value:
     return partial * scale
 
 
+def _shape_and_targets(
+    inputs: Sequence[Operand], outputs: Sequence[Operand | Sum]
+) -> tuple[tuple[int, ...], list[Operand]]:
+    targets = [output.target if isinstance(output, Sum) else output for output in outputs]
+    shape = geometry.broadcast_shape(*(operand.sizes for operand in (*inputs, *targets)))
+    assert shape is not None and 0 not in shape, "planners leave such calls to ATen"
+    return shape, targets
+
+
 @dataclasses.dataclass
 class Plan:
     device: torch.device  # the engine's
@@ -100,17 +109,54 @@ class Plan:
 
         Memory is visited in the order of `walk`, or else of the first operand with no broadcast.
         """
-        targets = [o.target if isinstance(o, Sum) else o for o in outputs]
-        shape = geometry.broadcast_shape(*(o.sizes for o in (*inputs, *targets)))
-        assert shape is not None and 0 not in shape, "planners leave such calls to ATen"
+        shape, targets = _shape_and_targets(inputs, outputs)
         order = geometry.memory_order(shape, [walk] if walk else [*targets, *inputs])
         rounds = all(target.dtype in (torch.float16, torch.bfloat16) for target in targets)
         graph = trace(formula, tuple(o.dtype for o in inputs), rounds and self.on_gpu)
-        self.complaints += graph.complaints
+        written = self._written(outputs, shape, order)
+        self._run(graph, self._nests(shape, order, [*inputs, *written]), outputs, written)
 
-        written = [self._partial_sums(o.target, shape, order) if isinstance(o, Sum) else
-                   replace(o, role=Role.OUTPUT) for o in outputs]  # fmt: skip
-        nests = self._nests(shape, order, [*inputs, *written])
+    def map_rows(
+        self,
+        formula: Formula,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand | Sum],
+        rank: int = 1,
+    ) -> bool:
+        """Like `map`, for a formula with reductions over the last `rank` dimensions.
+
+        Each row is read from memory once. False if that cannot be done, and the plan is then of no
+        use: on a GPU, or where those dimensions do not merge into one loop.
+        """
+        shape, _ = _shape_and_targets(inputs, outputs)
+        dims = range(len(shape))
+        written = self._written(outputs, shape, dims)
+        row = geometry.nest_over(shape, dims[-rank:], [*inputs, *written])
+        if self.on_gpu or row.outer:
+            return False
+        rows = tuple(geometry.merged_loops(shape, dims[:-rank], row.operands))
+        graph = trace(formula, tuple(operand.dtype for operand in inputs), False)
+        self._run(graph, [row._replace(outer=rows, kind=Kind.ROWS)], outputs, written)
+        return True
+
+    def _written(
+        self, outputs: Sequence[Operand | Sum], shape: Sequence[int], order: Sequence[int]
+    ) -> list[Operand]:
+        return [
+            self._partial_sums(output.target, shape, order)
+            if isinstance(output, Sum)
+            else replace(output, role=Role.OUTPUT)
+            for output in outputs
+        ]
+
+    def _run(
+        self,
+        graph: Graph,
+        nests: Sequence[Nest],
+        outputs: Sequence[Operand | Sum],
+        written: Sequence[Operand],
+    ) -> None:
+        self.complaints += graph.complaints
         copies = max(self._engine.copies_of_sums(part) for part in nests)
         for partial in written:
             if partial.role == Role.SUM:
@@ -123,27 +169,6 @@ class Plan:
         for output, partial in zip(outputs, written, strict=True):
             if isinstance(output, Sum):
                 self._finish_sum(output, partial, copies)
-
-    def map_rows(
-        self, formula: Formula, inputs: Sequence[Operand], outputs: Sequence[Operand], rank: int = 1
-    ) -> bool:
-        """Like `map`, for a formula with reductions over the last `rank` dimensions.
-
-        Each row is read from memory once. False if that cannot be done: on a GPU, or where those
-        dimensions do not merge into one loop.
-        """
-        operands = (*inputs, *(replace(output, role=Role.OUTPUT) for output in outputs))
-        shape = geometry.broadcast_shape(*(operand.sizes for operand in operands))
-        assert shape is not None and 0 not in shape, "planners leave such calls to ATen"
-        dims = range(len(shape))
-        row = geometry.nest_over(shape, dims[-rank:], operands)
-        if self.on_gpu or row.outer:
-            return False
-        graph = trace(formula, tuple(operand.dtype for operand in inputs), False)
-        self.complaints += graph.complaints
-        rows = geometry.merged_loops(shape, dims[:-rank], operands)
-        self.launch(graph, row._replace(outer=tuple(rows), kind=Kind.ROWS))
-        return True
 
     @property
     def on_gpu(self) -> bool:

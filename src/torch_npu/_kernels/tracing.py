@@ -90,9 +90,6 @@ class Value:
     def to_float(self) -> Value:
         return self.apply("to_float", self, dtype=torch.float32)
 
-    def to_int32(self) -> Value:
-        return self.apply("truncate", self, dtype=torch.int32)
-
     def to_int64(self) -> Value:
         return self.apply("extend", self, dtype=torch.int64)
 
@@ -119,7 +116,7 @@ def fma(a: Value, b: Value | Number, c: Value | Number) -> Value:
 
 
 def row_sum(x: Value) -> Value:
-    """Summed in float64, and rounded once. This and the next two are for `Plan.map_rows`."""
+    """Summed in float64, and rounded once. This and the next three are for `Plan.map_rows`."""
     return x.apply("row_sum", x)
 
 
@@ -128,9 +125,14 @@ def row_max(x: Value) -> Value:
     return x.apply("row_max", x)
 
 
-def is_at(index: Value) -> Value:
-    """Whether the element has this place in its row."""
-    return index.trace.add("column", torch.int32).equals(index)
+def row_at(x: Value, index: Value) -> Value:
+    """`x` at that place in its row, or at the first if there is none. `index` is int64."""
+    return x.apply("row_at", x, index)
+
+
+def except_at(x: Value, index: Value, special: Value) -> Value:
+    """A result that is `x`, but `special` at that place in its row, if there is one."""
+    return x.apply("except_at", x, index, special)
 
 
 def require(condition: Value, complaint: str) -> None:

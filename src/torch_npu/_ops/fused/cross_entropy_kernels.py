@@ -8,7 +8,7 @@ from torch_npu._kernels.copy import same
 from torch_npu._kernels.elementary import exp
 from torch_npu._kernels.geometry import Operand
 from torch_npu._kernels.plan import Plan, Results, Sum
-from torch_npu._kernels.tracing import Value, fma, is_at, require, row_sum, where
+from torch_npu._kernels.tracing import Value, except_at, fma, require, row_at, where
 from torch_npu._ops.families.log_softmax import shift_and_log_total
 from torch_npu._ops.families.planned import share_a_float_type
 
@@ -19,16 +19,12 @@ BAD_TARGET = "target must be from 0 to {last}, or equal ignore_index ({ignored})
 def _choose(target: Value, ignored: Value, classes: Value, weight: Value) -> tuple[Value, Value]:
     skipped = target.equals(ignored)
     require(where(skipped, skipped, (target >= 0) & (target < classes)), BAD_TARGET)
-    return where(skipped, -1, target).to_int32(), where(skipped, 0.0, weight)
-
-
-def _pick(index: Value, row: Value) -> Value:
-    return row_sum(where(is_at(index), row, 0.0))
+    return where(skipped, -1, target), where(skipped, 0.0, row_at(weight, target))
 
 
 def _losses(x: Value, index: Value, weight: Value) -> tuple[Value, Value]:
     shift, log_total = shift_and_log_total(x)
-    chosen = _pick(index, x) - shift - log_total
+    chosen = row_at(x, index) - shift - log_total
     return x - shift - log_total, where(index < 0, 0.0, -(weight * chosen))
 
 
@@ -38,7 +34,8 @@ def _ratio(total: Value, divisor: Value) -> Value:
 
 def _gradient(log_prob: Value, index: Value, weight: Value, dloss: Value, divisor: Value) -> Value:
     share = where(index < 0, 0.0, dloss / divisor * weight)
-    return fma(exp(log_prob), share, where(is_at(index), -share, 0.0))
+    chosen = fma(exp(row_at(log_prob, index)), share, -share)
+    return except_at(exp(log_prob) * share, index, chosen)
 
 
 def _labels(
@@ -54,15 +51,14 @@ def _labels(
         and (not weight or (weight.sizes, weight.dtype) == ((classes,), torch.float32))
         and reduction in ("mean", "sum", "none")
         and rows <= MOST_ROWS
-        and ignore_index < classes < 1 << 31
+        and ignore_index < classes
     ):
         return None
-    index, chosen = (plan.empty((rows, 1), dtype) for dtype in (torch.int32, torch.float32))
+    index, chosen = (plan.empty((rows, 1), dtype) for dtype in (torch.int64, torch.float32))
     bounds = [plan.scalar(number, torch.int64) for number in (ignore_index, classes)]
-    plan.map(_choose, [target.unsqueeze(1), *bounds, plan.scalar(1, chosen.dtype)], [index, chosen])
+    weight = weight or plan.scalar(1, chosen.dtype)
+    plan.map_rows(_choose, [target.unsqueeze(1), *bounds, weight], [index, chosen])
     plan.complaints[-1] = f"{name}: {BAD_TARGET.format(last=classes - 1, ignored=ignore_index)}"
-    if weight:
-        plan.map_rows(_pick, [index, weight], [chosen])
     return index, chosen
 
 

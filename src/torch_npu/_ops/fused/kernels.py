@@ -113,14 +113,11 @@ def _add_and_normalise(x1: Value, x2: Value, *others: Value) -> tuple[Value, ...
     return *_normalise(total, *others), total
 
 
-def _projection(dy: Value, x: Value, gamma: Value, rstd: Value) -> Value:
-    return dy * gamma * (x * rstd)
-
-
 def _normalise_backward(
-    dy: Value, x: Value, gamma: Value, rstd: Value, projection: Value
+    dy: Value, x: Value, gamma: Value, rstd: Value, share: Value
 ) -> tuple[Value, Value]:
     unit = x * rstd
+    projection = row_sum(dy * gamma * unit) * share
     return fma(-unit, projection, dy * gamma) * rstd, dy * unit
 
 
@@ -160,8 +157,7 @@ def rms_norm_backward(
     rows = _row_shape(x, gamma)
     if (dy.sizes, dy.dtype, rstd.sizes, rstd.dtype) != (x.sizes, x.dtype, rows, torch.float32):
         return None
-    projection = Sum(plan.empty(rstd.sizes, torch.float32), 1 / math.prod(gamma.sizes))
-    plan.map(_projection, [dy, x, gamma, rstd], [projection])
     dx, dgamma = plan.empty(x.sizes, x.dtype), plan.empty(gamma.sizes, torch.float32)
-    plan.map(_normalise_backward, [dy, x, gamma, rstd, projection.target], [dx, Sum(dgamma)])
-    return dx, dgamma
+    inputs = [dy, x, gamma, rstd, plan.scalar(1 / math.prod(gamma.sizes), torch.float32)]
+    planned = plan.map_rows(_normalise_backward, inputs, [dx, Sum(dgamma)], len(gamma.sizes))
+    return (dx, dgamma) if planned else None
