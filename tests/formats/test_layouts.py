@@ -121,7 +121,7 @@ def test_a_cast_puts_each_element_in_its_place(case):
 @pytest.mark.parametrize(
     ("format", "shape"),
     [
-        (Format.NC1HWC0, (3, 47, 23, 29)),
+        (Format.NC1HWC0, (2, 47, 67, 71)),
         (Format.NC1HWC0, (701, 40, 1, 1)),
         (Format.FRACTAL_Z, (131, 549, 1, 3)),
         (Format.FRACTAL_NZ, (2, 67, 4379)),
