@@ -31,7 +31,7 @@ def run() -> Iterator[Row]:
         for name in ours:
             case = f"2,048 tokens {dtype_name(dtype)} {name}"
             check(case, ours[name](), peer[name]())
-            yield Row(case, best_times({"npu": ours[name], "float32 flash": peer[name]}))
+            yield Row(case, best_times({"npu": ours[name], "float32 flash": peer[name]}, 20))
 
 
 def main() -> None:

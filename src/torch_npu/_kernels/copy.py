@@ -10,7 +10,6 @@ from torch_npu._kernels.spec import LONGEST_VECTOR, Kind, Role
 from torch_npu._kernels.tracing import Value, trace
 
 _SOURCE, _TARGET = 0, 1
-
 _DEEPEST = 4096
 # For each side, the bytes in one run of a tile. The packed side comes last, and so is walked
 # innermost: its long strides are often powers of two, which collide in the cache.

@@ -23,6 +23,7 @@ class RowLowering(CpuLowering):
         outputs = list(zip(self.outputs(Role.OUTPUT, Role.SUM), graph.results, strict=True))
         self.known: dict[int, ir.Value] = {}  # by node, with one lane
         self.length = length
+        fetching = int(any(stage and moves for stage, moves in zip(stages, varies, strict=True)))
         for stage in range(max(stages) + 1):
             for position in range(len(graph.nodes)):
                 if stages[position] == stage and not varies[position]:
@@ -35,7 +36,7 @@ class RowLowering(CpuLowering):
                 if node.operation in _REDUCTIONS and stages[position] == stage + 1
             ]
             if stores or reductions:
-                self.run_pass(addresses, stores, reductions, prefetches=stage == 1)
+                self.run_pass(addresses, stores, reductions, prefetches=stage == fetching)
             for port, position in due:
                 if (port, position) not in stores:
                     self.write(port, addresses[port], self.known[position])
@@ -134,7 +135,7 @@ class RowLowering(CpuLowering):
         return self.b.select(self.b.fcmp_ordered(">", new, old), new, old)
 
     def prefetch_row(self, addresses: Sequence[ir.Value], lanes: int) -> None:
-        """Memory would stand idle during the second pass, so the next row is fetched then."""
+        """The next row is fetched in the second pass, when memory is idle, or in the only one."""
         for index in self.outputs(Role.INPUT):
             port = self.spec.ports[index]
             for offset in range(
