@@ -13,6 +13,11 @@ WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 if any(os.environ.get(name) != value for name, value in WARM_HEAP.items()):
     os.execve(sys.executable, sys.orig_argv, os.environ | WARM_HEAP)
 
+# Linux may wake a worker on the core that is already busy, which costs a time slice of 4 ms.
+if os.environ.get("NPU_EMULATOR_ENGINE", "").strip().lower() != "cuda":
+    os.environ.setdefault("OMP_PROC_BIND", "true")
+CORES = os.sched_getaffinity(0)  # OpenMP binds this thread to the first, when torch is imported
+
 import torch._functorch.config  # noqa: E402
 
 from benchmarks import (  # noqa: E402
@@ -40,7 +45,7 @@ SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
         "attention": attention.run,
         "training": models.training,
         "decoding": models.decoding,
-        "collectives": collectives.run,
+        "collectives": lambda: collectives.run(CORES),
     },
     "cuda": {
         "families": lambda: gpu.five_families(batch=64, calls=50),

@@ -14,7 +14,11 @@ import torch.distributed as dist
 from benchmarks.timing import Row, best_times, check
 
 
-def run() -> Iterator[Row]:
+def run(cores: set[int]) -> Iterator[Row]:
+    """The other rank and Gloo's threads must not inherit this thread's single core."""
+    bound = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    os.environ.pop("OMP_PROC_BIND", None)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -25,6 +29,8 @@ def run() -> Iterator[Row]:
         except BaseException:
             peer.kill()
             raise
+        finally:
+            os.sched_setaffinity(0, bound)
 
 
 def _all_reduce(rank: int, folder: str) -> Row:
