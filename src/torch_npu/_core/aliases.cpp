@@ -63,6 +63,12 @@ at::DataPtr share(const c10::Storage& owner, c10::Device device) {
           device};
 }
 
+bool is_plain(const at::Tensor& tensor) {
+  constexpr auto kUnusual = kValueKeys | DispatchKeySet(DispatchKey::Quantized);
+  return on_npu(tensor) && !tensor.key_set().has_any(kUnusual) && !is_compound(tensor) &&
+         !layout_of(tensor.storage());
+}
+
 void check_fits_storage(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return;
   if (tensor.is_quantized()) return;  // its elements may be smaller than a byte
@@ -92,13 +98,10 @@ Aliases::~Aliases() {
 }
 
 bool Aliases::suits_spare(const at::Tensor& real) {
-  constexpr auto kUnusual = kValueKeys | DispatchKeySet(DispatchKey::Quantized);
-  if (!engine.is_cpu() || !on_npu(real) || real.key_set().has_any(kUnusual) || is_compound(real)) {
-    return false;
-  }
+  if (!engine.is_cpu() || !is_plain(real)) return false;
   const auto& storage = real.storage();
   return storage.resizable() && !real.unsafeGetTensorImpl()->is_wrapped_number() &&
-         !layout_of(storage) && !storages_.find(storage.unsafeGetStorageImpl());
+         !storages_.find(storage.unsafeGetStorageImpl());
 }
 
 at::Tensor Aliases::open_spare(at::Tensor real, Access access) {

@@ -21,7 +21,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "aliases.h"
-#include "compound.h"
 #include "guard.h"
 #include "rules.h"
 
@@ -191,13 +190,10 @@ bool copy_across_formats(const Tensor& to, const Tensor& from) {
 
 // The common case, such as a cast. It needs no aliases, whose references to `from` take the GIL.
 bool copy_plain(const Tensor& to, const Tensor& from) {
-  constexpr c10::DispatchKeySet kSpecial{c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
-                                         c10::DispatchKey::ZeroTensor};
-  auto plain = [&](const Tensor& tensor) {
-    return on_npu(tensor) && !tensor.key_set().has_any(kSpecial) && !tensor.is_quantized() &&
-           !is_compound(tensor) && !layout_of(tensor.storage()) && tensor.numel() > 0;
-  };
-  if (!plain(to) || !plain(from) || to.device() != from.device() || to.is_alias_of(from)) return false;
+  if (!is_plain(to) || !is_plain(from) || to.numel() == 0 || from.numel() == 0 ||
+      to.device() != from.device() || to.is_alias_of(from)) {
+    return false;
+  }
   auto lend = [](const Tensor& tensor, const void* data) {
     return engine.borrow(const_cast<void*>(data), tensor.sizes(), tensor.strides(),
                          tensor.scalar_type(), tensor.get_device());

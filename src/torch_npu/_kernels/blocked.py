@@ -14,7 +14,7 @@ from torch_npu._core import native
 from torch_npu._kernels import geometry
 from torch_npu._kernels.geometry import Loop, Nest, Operand
 from torch_npu._kernels.plan import Buffer, Plan
-from torch_npu._kernels.spec import LONGEST_VECTOR, Kind, Role
+from torch_npu._kernels.spec import LONGEST_SHORT_ROW, Kind, Role
 
 _DEPTH = 32
 
@@ -56,7 +56,7 @@ class BlockedPlan(Plan):
             sizes = (*shape[:dim], full, *shape[dim + 1 :], block)
             parts = [self._blocks(operand, sizes, 0) for operand in operands]
             nest = geometry.nest_over(sizes, [*order, rank], parts)
-            short = nest.outer and nest.inner.size <= LONGEST_VECTOR
+            short = nest.outer and nest.inner.size <= LONGEST_SHORT_ROW
             nests.append(nest._replace(kind=Kind.SHORT) if short else nest)
         if left:
             sizes = (*shape[:dim], 1, *shape[dim + 1 :], left)

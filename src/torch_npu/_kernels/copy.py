@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch_npu._kernels import geometry
 from torch_npu._kernels.geometry import Loop, Nest, Operand
 from torch_npu._kernels.plan import Plan
-from torch_npu._kernels.spec import LONGEST_VECTOR, Kind, Role
+from torch_npu._kernels.spec import LONGEST_SHORT_ROW, Kind, Role
 from torch_npu._kernels.tracing import Value, trace
 
 _SOURCE, _TARGET = 0, 1
@@ -45,7 +45,7 @@ def _tiles(operands: tuple[Operand, Operand], packs: bool) -> list[Nest]:
     if len(loops) < 2 or not all(dense):
         return []
     (along,), (inner,) = dense
-    if along == inner and inner.size > LONGEST_VECTOR:
+    if along == inner and inner.size > LONGEST_SHORT_ROW:
         return []
     rest = [loop for loop in loops if loop not in (along, inner)]
     itemsize = operands[_TARGET].dtype.itemsize

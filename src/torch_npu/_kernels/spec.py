@@ -13,7 +13,7 @@ from torch_npu._build.cache import digest
 from torch_npu._kernels.tracing import Graph
 
 _T = TypeVar("_T")
-LONGEST_VECTOR = 32  # lanes
+LONGEST_SHORT_ROW = 32  # elements
 
 
 class Role(enum.Enum):
@@ -36,10 +36,10 @@ class Kind(enum.Enum):
     """The pattern of a kernel's loops. The GPU has only the first."""
 
     MAP = enum.auto()
-    SHORT = enum.auto()  # a map whose whole inner loop is one vector
+    SHORT = enum.auto()  # a map whose whole inner loop is one vector, so its length is `lanes`
     TRANSPOSE = enum.auto()  # a copy whose source is dense along the depth
     ROWS = enum.auto()  # several passes over each inner loop, with reductions between them
-    PRODUCT = enum.auto()  # matrices; the loops are the batch, rows, columns and shared dimension
+    PRODUCT = enum.auto()  # matrices; the loops are the rows, the columns and the shared dimension
 
 
 class Extent(NamedTuple):

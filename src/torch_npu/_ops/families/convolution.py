@@ -111,15 +111,8 @@ def _plan(plan: Plan, x: Operand, weight: Operand, bias: Operand | None, *option
         return None
     shape = windows.result_shape
     total = matmul.multiply(plan, _matrix(weight, 1), windows.columns())
-    total, result = (
-        _batch_first(_reshaped(total, (*shape[1:], shape[0]))),
-        plan.empty(shape, x.dtype),
-    )
-    if bias:
-        plan.map(matmul.add, [total, bias.unsqueeze(1, 2)], [result])
-    else:
-        plan.map(same, [total], [result])
-    return result
+    total = _batch_first(_reshaped(total, (*shape[1:], shape[0])))
+    return matmul.finish(plan, total, bias and bias.unsqueeze(1, 2), plan.empty(shape, x.dtype))
 
 
 @plans("convolution_backward", smallest=_SMALLEST_WEIGHT)

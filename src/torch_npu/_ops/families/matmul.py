@@ -45,6 +45,15 @@ def add(total: Value, bias: Value) -> Value:
     return total + bias
 
 
+def finish(plan: Plan, total: Operand, bias: Operand | None, result: Operand) -> Operand:
+    """Add any bias to a float32 product, and round it once into `result`, which may be itself."""
+    if bias:
+        plan.map(add, [total, bias], [result])
+    elif result != total:
+        plan.map(same, [total], [result])
+    return result
+
+
 def _dots(weight: Value, *rows: Value) -> tuple[Value, ...]:
     return tuple(row_sum(weight * row) for row in rows)
 
@@ -81,12 +90,7 @@ def _plan(plan: Plan, left: Operand, right: Operand, bias: Operand | None = None
         total = multiply(plan, left, right)
     else:
         return None
-    result = plan.empty(total.sizes, left.dtype) if half else total
-    if bias:
-        plan.map(add, [total, bias], [result])
-    elif half:
-        plan.map(same, [total], [result])
-    return result
+    return finish(plan, total, bias, plan.empty(total.sizes, left.dtype) if half else total)
 
 
 @plans("addmm", smallest=_SMALLEST_MATRIX)
