@@ -27,9 +27,9 @@ bench: $(READY)
 sanitize: $(READY)
 	CXX="g++ -fsanitize=address -fno-omit-frame-pointer" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest -q tests/device/test_bridge.py tests/formats tests/kernels/test_families.py \
-		tests/kernels/test_blocks.py \
-		tests/aten/test_layouts.py tests/runtime/test_streams.py tests/runtime/test_threads.py
+	$(BIN)/python -m pytest -q tests/core/test_bridge.py tests/formats tests/kernels/test_blocks.py \
+		tests/ops/aten/planned/test_families.py tests/ops/aten/test_layouts.py \
+		tests/npu/test_streams.py tests/npu/test_threads.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

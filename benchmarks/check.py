@@ -5,7 +5,7 @@ import torch
 from benchmarks import networks
 from benchmarks.models import training_step
 from benchmarks.timing import Run, best_times
-from torch_npu.emulator._session import Session
+from torch_npu.emulator.check._session import Session
 
 CASES = [
     (networks.SMALL, (4, 256)),

@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
     except (ImportError, RuntimeError, ValueError) as error:
         raise pytest.UsageError(f"torch-npu-emulator could not start: {error}") from error
     if config.option.npu_check:
-        from torch_npu.emulator._pytest import CheckEachTest
+        from torch_npu.emulator.check._pytest import CheckEachTest
 
         config.pluginmanager.register(CheckEachTest())
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torch_npu._chips.settings import settings
-from torch_npu._ops.families.planned import launchers
+from torch_npu._ops.planning import launchers
 
 cpu_engine_only = pytest.mark.skipif(
     settings().engine != "cpu", reason="these kernels exist for the CPU alone"

@@ -6,8 +6,8 @@ import textwrap
 from pathlib import Path
 
 import torch_npu
-from torch_npu._ops.fused.absent import vendor_operators
-from torch_npu._ops.fused.registry import OPERATORS
+from torch_npu._ops.define.absent import vendor_operators
+from torch_npu._ops.define.registry import OPERATORS
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/coverage.md"

@@ -124,28 +124,37 @@ def outcome(path: Path) -> dict[str, Any]:
     torch.manual_seed(0)
     try:
         tensors = [thawed(record) for record in records]
+        versions = [tensor._version for tensor in tensors]
         args, kwargs = pytree.tree_map_only(slice, lambda place: tensors[place.stop], arguments)
         results = pytree.tree_leaves(op(*args, **kwargs))
         found = {f"result {i}": result for i, result in enumerate(results)}
-        if any("!" in str(schema) for schema in getattr(op, "_schemas", {}).values()) or (
-            "!" in str(getattr(op, "_schema", "")) or name.startswith("atb.")
-        ):
-            found |= {f"argument {i}": tensor for i, tensor in enumerate(tensors)}
+        found |= {
+            f"argument {i}": tensor
+            for i, tensor in enumerate(tensors)
+            if tensor._version > versions[i] or not name.startswith("aten.")
+        }
         outputs = [result for result in results if getattr(result, "requires_grad", False)]
         if outputs:
             seeds = [torch.randn(result.shape).to(result) for result in outputs]
             inputs = [tensor for tensor in tensors if tensor.requires_grad]
             grads = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
             found |= {f"gradient {i}": grad for i, grad in enumerate(grads)}
-        return pytree.tree_map_only(Tensor, lambda t: t.detach().cpu().clone(), found)
+        return pytree.tree_map_only(Tensor, comparable, found)
     except Exception as error:
         kind = next(k for k in type(error).__mro__ if k.__module__ == "builtins")
         return {"error": f"{kind.__name__}: {str(error).splitlines()[:1]}"}
 
 
+def comparable(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    return dense.clone(memory_format=torch.contiguous_format)
+
+
 def bits(tensor: Tensor) -> Tensor:
-    dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
-    return dense.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def difference(new: dict[str, Any], old: dict[str, Any]) -> tuple[str, str]:

@@ -8,7 +8,9 @@ import torch as _torch
 from torch_npu import _C as _C
 from torch_npu import _bootstrap, distributed, dynamo, npu
 from torch_npu._formats import Format
-from torch_npu._ops import fused as _fused
+from torch_npu._ops.define import registry as _registry
+from torch_npu._ops.define.absent import stand_in as _stand_in
+from torch_npu._ops.define.dtype_codes import CODES as _DTYPE_CODES
 from torch_npu._ops.formats import (
     empty_with_format,
     get_npu_format,
@@ -16,8 +18,6 @@ from torch_npu._ops.formats import (
     npu_format_cast,
     npu_format_cast_,
 )
-from torch_npu._ops.fused.absent import stand_in as _stand_in
-from torch_npu._ops.fused.dtype_codes import CODES as _DTYPE_CODES
 
 __version__ = _torch.__version__.partition("+")[0] + "+emulator"
 __all__ = [
@@ -36,7 +36,7 @@ _bootstrap.install()
 
 from torch_npu import atb as atb  # noqa: E402 (it lists operators, so they must exist)
 
-_operators = _fused.exports()
+_operators = _registry.publish()
 globals().update(_operators | _DTYPE_CODES)
 __all__ += [name for name in _operators if not name.startswith("_")]
 

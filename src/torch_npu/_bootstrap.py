@@ -12,10 +12,12 @@ import torch
 from torch_npu import _compiler, _patches, distributed, npu, utils
 from torch_npu._chips.settings import CHECK_FOLDER_VARIABLE, settings
 from torch_npu._core import native
-from torch_npu._formats import serialization, sharing, storage
+from torch_npu._formats import serialization, sharing
 from torch_npu._kernels.copy import plan_copy
-from torch_npu._ops import aten, autocast, bridge, families, formats, fused
-from torch_npu._ops.families.planned import counted_launcher
+from torch_npu._ops import aten, autocast, bridge, chip, formats
+from torch_npu._ops import npu as vendor_operators
+from torch_npu._ops.aten import planned
+from torch_npu._ops.planning import counted_launcher
 
 _failure: Exception | None = None
 
@@ -54,7 +56,7 @@ def install() -> None:
 def _join_check() -> None:
     """Every process under `npu-emulator check` records its own findings."""
     if folder := os.environ.get(CHECK_FOLDER_VARIABLE):
-        from torch_npu.emulator._recording import Recorder
+        from torch_npu.emulator.check._recording import Recorder
 
         Recorder(Path(folder)).install()
 
@@ -78,22 +80,15 @@ def _install_device() -> None:
 
 
 def install_chip_rules() -> None:
-    chip, rules = settings().chip, native.rules
-    rules.casts_double_to_float = rules.refuses_channels_last = chip.restricted
-    rules.refuses_absent_kernels = rules.has_kernel_limits = chip.restricted
-    rules.refuses_fallback = aten.limits.fallback_is_disabled()
-    rules.allow_internal_format = chip.allow_internal_format
-    rules.set_inherit_format(storage.inherit_format)
-    refusal = "" if chip.has_bfloat16 else f"{chip.name} does not support bfloat16."
-    rules.refuse_dtype(torch.bfloat16, refusal)
+    chip.install()
     npu.npu_config._apply_complex_rule()
 
 
 def _install_operators() -> None:
     native.set_copy_launcher(counted_launcher("format transfer", plan_copy))
-    families.register()
+    planned.register()
     formats.register()
     aten.register()
-    fused.register()
+    vendor_operators.register()
     autocast.register()
     bridge.register()

@@ -1,6 +1,6 @@
 """Operators of the Ascend Transformer Boost library. The others are in `torch_npu` itself."""
 
-from torch_npu._ops.fused import registry as _registry
+from torch_npu._ops.define import registry as _registry
 
 _operators = {
     op.name: op.packet

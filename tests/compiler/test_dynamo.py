@@ -49,7 +49,7 @@ def test_the_python_behind_an_eager_operator_is_not_compiled():
         result = torch.compile(lambda x: eager(x), backend=counter)(x.npu())
     assert_close(result, F.silu(x.double()))
     files = {call.args[0].co_filename for call in spy.call_args_list}
-    assert not any("/torch_npu/_ops/families" in file or "/_kernels/" in file for file in files)
+    assert not any("/torch_npu/_ops/aten/planned" in file or "/_kernels/" in file for file in files)
 
 
 def test_the_cuda_engine_runs_graphs_without_generating_code():

@@ -47,7 +47,7 @@ def prelu_backward(grad, x, weight):
 
 @pytest.fixture(autouse=True)
 def inheriting(monkeypatch):
-    monkeypatch.setattr(native.rules, "allow_internal_format", True)
+    monkeypatch.setattr(native.chip, "allow_internal_format", True)
 
 
 def compare(name, format, shape, dtype, **expectations):
@@ -102,7 +102,7 @@ def test_integers_keep_their_wider_blocks():
 def test_results_stay_plain_unless_formats_are_inherited():
     x = npu_format_cast(torch.randn(2, 19, 3, 3).npu(), Format.NC1HWC0)
     inherited = F.silu(x)
-    native.rules.allow_internal_format = False
+    native.chip.allow_internal_format = False
     assert get_npu_format(F.silu(x)) == Format.NCHW
     assert torch.equal(F.silu(x), inherited)
 

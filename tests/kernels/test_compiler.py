@@ -12,7 +12,7 @@ from torch_npu._kernels import cpu, cuda, cuda_loops
 from torch_npu._kernels.geometry import Operand
 from torch_npu._kernels.plan import Plan
 from torch_npu._kernels.tracing import trace
-from torch_npu._ops.families import binary_cross_entropy
+from torch_npu._ops.aten.planned import binary_cross_entropy
 from torch_npu.emulator.testing import assert_close
 
 
@@ -67,7 +67,7 @@ def test_a_warm_cache_needs_no_llvm():
     code = """
         import sys, torch, torch_npu
         torch.nn.functional.silu(torch.ones(64).npu())
-        runs = torch_npu._ops.families.planned.launchers["silu"].runs
+        runs = torch_npu._ops.planning.launchers["silu"].runs
         print(runs, "llvmlite.binding" in sys.modules)
     """
     assert run_python(code).split() == ["1", "False"]

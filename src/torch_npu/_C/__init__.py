@@ -8,7 +8,7 @@ from torch_npu.npu import npu_config
 def _npu_getOption(name: str) -> bytes | None:
     """None for an option that has not been set."""
     if name == "ALLOW_INTERNAL_FORMAT":
-        return b"enable" if native.rules.allow_internal_format else b"disable"
+        return b"enable" if native.chip.allow_internal_format else b"disable"
     value = npu_config._options.get(name)
     return None if value is None else value.encode()
 

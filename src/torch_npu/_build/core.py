@@ -31,7 +31,7 @@ _FLAGS = [
 
 def core_library() -> Path:
     key = digest(
-        *sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")]),
+        *sorted([*_SOURCES.glob("*/*.cpp"), *_SOURCES.glob("*/*.h")]),
         Path(__file__),
         _FLAGS,
         chosen_compiler(),
@@ -58,19 +58,17 @@ def _build(library: Path) -> None:
     started = time.monotonic()
 
     # PyTorch's headers take most of the time, so each of two cores reads them only once.
-    bindings = _SOURCES / "module.cpp"
-    rest = library.with_name("rest.cpp")
-    names = sorted(path.name for path in _SOURCES.glob("*.cpp") if path != bindings)
-    rest.write_text("".join(f'#include "{name}"\n' for name in names))
     includes = ["-iquote", _SOURCES, "-isystem", _TORCH / "include", "-isystem", python_headers]
 
-    def compile_unit(source: Path, optimisation: str) -> Path:
-        output = library.with_name(f"{source.stem}.o")
-        run_compiler(*_FLAGS, optimisation, *map(str, includes), "-c", source, "-o", output)
+    def compile_unit(folders: list[str], optimisation: str) -> Path:
+        unit, output = (library.with_name(folders[0] + suffix) for suffix in (".cpp", ".o"))
+        sources = sorted(path for folder in folders for path in _SOURCES.glob(f"{folder}/*.cpp"))
+        unit.write_text("".join(f'#include "{path.relative_to(_SOURCES)}"\n' for path in sources))
+        run_compiler(*_FLAGS, optimisation, *map(str, includes), "-c", unit, "-o", output)
         return output
 
     with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_unit, [rest, bindings], ["-O2", "-O1"]))
+        objects = list(pool.map(compile_unit, [["runtime", "bridge"], ["python"]], ["-O2", "-O1"]))
     torch_libraries = ["-lc10", "-ltorch_cpu", "-ltorch_python"]
     run_compiler("-shared", *objects, "-L", _TORCH / "lib", *torch_libraries, "-ldl", "-o", library)
     _say(f"compiled in {time.monotonic() - started:.0f} s.")

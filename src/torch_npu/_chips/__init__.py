@@ -1,1 +1,1 @@
-"""Chips, their limits and the user's settings, as data."""
+"""The chips, the user's settings, and what follows when a call breaks a chip's rule."""

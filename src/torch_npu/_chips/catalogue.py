@@ -4,14 +4,34 @@ Names, SoC versions and rules come from the vendor's source. It gives no sizes: 
 public logs of one chip in each family, and are unconfirmed.
 """
 
+import enum
 from dataclasses import dataclass, replace
 
 _MiB = 1 << 20
 
 
+class Family(enum.Flag):
+    """Chips that share their kernels."""
+
+    A2 = enum.auto()
+    A3 = enum.auto()
+    INFERENCE = enum.auto()
+
+    def __str__(self) -> str:
+        titles = {"Atlas A2": Family.A2, "Atlas A3": Family.A3, "Ascend 310P": Family.INFERENCE}
+        *most, last = (title for title, family in titles.items() if family in self)
+        return f"{', '.join(most)} and {last}" if most else last
+
+
+A3 = Family.A3
+A2_A3 = Family.A2 | A3
+ALL_CHIPS = A2_A3 | Family.INFERENCE
+
+
 @dataclass(frozen=True)
 class Chip:
     name: str
+    family: Family
     soc_version: int
     memory: int
     cube_cores: int
@@ -22,6 +42,11 @@ class Chip:
     jit_compile: bool = False  # likewise
     restricted: bool = True  # False lifts every hardware limit, for plain PyTorch semantics
 
+    @property
+    def title(self) -> str:
+        """As the user chose it. `generic` has another chip's `name`."""
+        return self.name if self.restricted else "generic"
+
 
 def _family(prefix: str, suffixes: str, first: Chip) -> dict[str, Chip]:
     return {
@@ -30,10 +55,10 @@ def _family(prefix: str, suffixes: str, first: Chip) -> dict[str, Chip]:
     }
 
 
-_A2 = Chip("", 220, 62432 * _MiB, 24, 48, 192 * _MiB)
-_A3 = Chip("", 250, 62740 * _MiB, 24, 48, 192 * _MiB)
+_A2 = Chip("", Family.A2, 220, 62432 * _MiB, 24, 48, 192 * _MiB)
+_A3 = Chip("", Family.A3, 250, 62740 * _MiB, 24, 48, 192 * _MiB)
 _310P = Chip(
-    "", 200, 44280 * _MiB, 8, 7, 16 * _MiB,
+    "", Family.INFERENCE, 200, 44280 * _MiB, 8, 7, 16 * _MiB,
     has_bfloat16=False, allow_internal_format=True, jit_compile=True,
 )  # fmt: skip
 

@@ -12,11 +12,20 @@ import torch_npu
 from torch_npu import npu
 from torch_npu._chips.settings import settings
 from torch_npu._ops import library
-from torch_npu._ops.fused.registry import _NEVER_TRACED, WRAPPERS
+from torch_npu._ops.define.registry import WRAPPERS
 from torch_npu._patches import compiler as patches
 
 _BACKEND_NAMES = ("npu", "npugraph_ex", "npugraphs")
-_BELOW_THE_DISPATCHER = ("_build", "_formats", "_kernels", "_ops", "_patches", "distributed", "npu")
+_BELOW_THE_DISPATCHER = (
+    "_build",
+    "_chips",
+    "_formats",
+    "_kernels",
+    "_ops",
+    "_patches",
+    "distributed",
+    "npu",
+)
 
 
 class NpuInterface(device_interface.CpuInterface):
@@ -80,7 +89,7 @@ def _keep_dynamo_out_of_the_device() -> None:
 
 
 def _never_trace(code: CodeType) -> None:
-    torch._C._dynamo.eval_frame.set_code_exec_strategy(code, _NEVER_TRACED)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(code, library.NEVER_TRACED)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             _never_trace(inner)

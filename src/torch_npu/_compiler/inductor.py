@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 
 from torch_npu._chips.settings import settings
 from torch_npu._compiler import runtime
+from torch_npu._ops.define import twins
 from torch_npu._patches import compiler as patches
 
 
@@ -59,7 +60,7 @@ class _CacheKey(CustomGraphModulePass):
         pass
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, runtime.__file__, patches.__file__))
+        return get_hash_for_files((__file__, runtime.__file__, patches.__file__, twins.__file__))
 
 
 def install() -> None:

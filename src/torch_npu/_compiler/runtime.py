@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_npu._core import native
 from torch_npu._formats import storage
-from torch_npu._ops.library import DEVICE_KEY, npu
+from torch_npu._ops.library import DEVICE_KEY, twins
 
 
 def launch(kernel: Callable[..., None], written: Sequence[int], *args: Any) -> None:
@@ -56,10 +56,10 @@ def _cast_to_new_storage(tensor: Tensor, acl_format: int, **options: int | None)
 
 
 _NAME = "_format_cast_to_new_storage"
-npu.define(
+twins.define(
     f"{_NAME}(Tensor self, int acl_format, *, int? customize_dtype=None, int? input_dtype=None) "
     "-> Tensor"
 )
-npu.impl(_NAME, _cast_to_new_storage, DEVICE_KEY)
-npu.impl(_NAME, lambda tensor, *_, **__: tensor.new_empty(tensor.shape), "Meta")
-cast_to_new_storage = getattr(torch.ops.npu, _NAME).default
+twins.impl(_NAME, _cast_to_new_storage, DEVICE_KEY)
+twins.impl(_NAME, lambda tensor, *_, **__: tensor.new_empty(tensor.shape), "Meta")
+cast_to_new_storage = getattr(torch.ops._npu_twins, _NAME).default

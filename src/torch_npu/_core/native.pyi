@@ -51,21 +51,32 @@ def set_serializers(
     /,
 ) -> None: ...
 
-# The chip's rules.
-class Rules:
-    casts_double_to_float: bool
-    refuses_channels_last: bool
-    refuses_absent_kernels: bool
-    has_kernel_limits: bool
-    refuses_fallback: bool
+# The chip.
+class Rule(enum.Enum):
+    MIXED_DEVICES = 0
+    LACKED_DTYPE = 1
+    COMPLEX_INDEX = 2
+    DOUBLE_CAST = 3
+    MEMORY_FORMAT = 4
+    COPY_RANK = 5
+    NO_SPARSE_KERNEL = 6
+    FALLBACK = 7
+    OVERDRAWN = 8
+    OUT_OF_MEMORY = 9
+
+class Chip:
+    double_gives_float: bool
+    ignores_channels_last: bool
     allow_internal_format: bool
-    def refuse_dtype(self, dtype: torch.dtype, reason: str, /) -> None:
-        """An empty reason allows the dtype again."""
-    def set_inherit_format(
-        self, inherit: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], /
+    def set_lacked(self, dtype: torch.dtype, lacked: bool, /) -> None: ...
+    def set_callbacks(
+        self,
+        inherit_format: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        judge: Callable[[Rule, str], None],
+        /,
     ) -> None: ...
 
-rules: Rules
+chip: Chip
 
 # Operators.
 class Blocking:
@@ -108,21 +119,24 @@ class Completion(torch._C._distributed_c10d.Work):
         self, name: str, results: Sequence[torch.Tensor], devices: Sequence[torch.device], /
     ) -> None:
         """Whoever waits is ordered after the streams of `devices` that were current at the end."""
-    def _complete(self, failure: str | None, /) -> None: ...
+    def _complete(self, failure: Exception | None, /) -> None: ...
 
 class BackendOptions(torch._C._distributed_c10d.Backend.Options):
     def __init__(self) -> None: ...
 
 class Backend(torch._C._distributed_c10d.Backend):
-    """Hands each call to its subclass. `process_group.h` names the methods."""
+    """Hands each call to its subclass. `process_group.cpp` names the methods."""
     def __init__(self, rank: int, size: int, /) -> None: ...
 
 # For `npu-emulator check`.
 def observe(session: object | None, /) -> None:
-    """Show calls on the npu to an `emulator._session.Session`. None stops that."""
+    """Show calls on the npu to an `emulator.check._session.Session`. None stops that."""
 
 def observed_call() -> tuple[int, str]:
     """This thread's count of outermost calls, and the operator of the one in progress, if any."""
+
+def observer_is_calling() -> bool:
+    """Whether this thread is inside the session, whose own calls are not the program's."""
 
 def next_tick() -> int:
     """A number above that of every kernel so far."""

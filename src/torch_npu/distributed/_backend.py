@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torch_npu._chips.rules import Refusal, require
 from torch_npu._core import native
-from torch_npu._ops.fused.groups import GROUPS
+from torch_npu._ops.npu.parallel.groups import GROUPS
 from torch_npu.distributed._collectives import Collectives
 from torch_npu.distributed._communicator import Communicator
-from torch_npu.distributed._limits import Refusal, require
 from torch_npu.distributed._messages import Message
 from torch_npu.npu import device_count
 
@@ -213,7 +213,8 @@ def _naming(collective: str) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        raise RuntimeError(f"hccl {collective}: {refusal}") from None
+        refusal.name(f"hccl {collective}")
+        raise
 
 
 @functools.cache

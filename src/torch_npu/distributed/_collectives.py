@@ -1,7 +1,6 @@
 """Each collective checks its arguments at once, and returns the steps that move its data."""
 
 import contextvars
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from torch_npu._chips.settings import settings
+from torch_npu._chips.quirks import Quirk
+from torch_npu._chips.rules import announce, limit, require
 from torch_npu.distributed import _buffers as buffers
 from torch_npu.distributed import _limits as limits
 from torch_npu.distributed._agreement import Terms
-from torch_npu.distributed._limits import check, limit, only, require, require_count
+from torch_npu.distributed._limits import check, only, require_count
 from torch_npu.distributed._reduction import Reduction
 from torch_npu.distributed._transport import Transport
 from torch_npu.npu.npu_config import are_compatible_impl_enabled
@@ -49,7 +49,7 @@ class Collectives:
     def broadcast(self, tensors: Tensors, root: int) -> Plan:
         check([tensor := only(tensors)])
         limits.require_rank("source", root, self.size)
-        raw = settings().chip.restricted
+        raw = Quirk.COLLECTIVES_MOVE_RAW_STORAGE.holds
 
         def run(transport: Transport) -> None:
             with buffers.updating(tensor, transport.device, raw=raw) as data:
@@ -72,7 +72,7 @@ class Collectives:
 
     def _reduce(self, tensors: Tensors, op: Any, root: int | None) -> Plan:
         reduction = Reduction(op, tensors[0].dtype, self.size, limits.ALL_REDUCED)
-        raw, keeps = settings().chip.restricted, root in (None, self.rank)
+        raw, keeps = Quirk.COLLECTIVES_MOVE_RAW_STORAGE.holds, root in (None, self.rank)
 
         def run(transport: Transport) -> None:
             for tensor in tensors:
@@ -212,15 +212,14 @@ class Collectives:
         limits.require_rank("destination", root, self.size)
         expects = self._by_rank(only(output_lists)) if self.rank == root else {}
         check([tensor := only(inputs)], list(expects.values()))
-        if settings().chip.restricted and not are_compatible_impl_enabled():
-            require(
+        if not are_compatible_impl_enabled():
+            limit(
                 gathering_for.get(),
                 "ProcessGroupHCCL does not support gather. Call torch.distributed.gather, or set "
                 "TORCH_NPU_USE_COMPATIBLE_IMPL=1.",
             )
             if self.rank == root and gathering_for.get() == "gather":
-                message = "HCCL doesn't support gather, so the chip runs an allgather instead."
-                warnings.warn(message, stacklevel=2)
+                announce("HCCL doesn't support gather, so the chip runs an allgather instead.")
         return self._exchange(expects, {root: tensor}, {"dst": root})
 
     def _exchange(

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torch_npu._chips import rules
 from torch_npu._core import native
 from torch_npu.distributed import _agreement as agreement
 from torch_npu.distributed import _lanes as lanes
@@ -130,7 +131,7 @@ class Communicator:
     def _launch(
         self, name: str, work: native.Completion, parts: Sequence[_Part], may_block: bool
     ) -> None:
-        failures: list[str] = []
+        failures: list[Exception] = []
         finished = itertools.count(1)
 
         def job(part: _Part, stream: Any) -> None:
@@ -167,8 +168,9 @@ class Communicator:
             self._store.delete_key(f"collective/{number - 1}/{self._rank}")
         agreement.compare(entries)
 
-    def _complaint(self, name: str, error: Exception) -> str:
-        return (
-            f"hccl {name} failed on rank {self._rank} of {self._size} in group {self._name!r}: "
-            f"{error}"
-        )
+    def _complaint(self, name: str, error: Exception) -> Exception:
+        where = f"rank {self._rank} of {self._size} in group {self._name!r}"
+        message = f"hccl {name} failed on {where}: {error}"
+        if isinstance(error, agreement.Disagreement):
+            return rules.refusal(message, error=dist.DistBackendError)
+        return dist.DistBackendError(message)

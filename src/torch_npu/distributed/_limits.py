@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._chips.objections import tolerated
-from torch_npu._chips.settings import settings
+from torch_npu._chips.rules import binding, limit, refuse, require
 from torch_npu.distributed._buffers import describe, is_private
 
 REDUCED = frozenset(
@@ -27,21 +26,6 @@ _MOVED |= {torch.float8_e4m3fn, torch.float8_e5m2}
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
-class Refusal(RuntimeError):
-    """Arguments that a collective does not accept. The backend adds the collective's name."""
-
-
-def require(condition: Any, message: str) -> None:
-    if not condition:
-        raise Refusal(message)
-
-
-def limit(condition: Any, message: str) -> None:
-    require(
-        condition or not settings().chip.restricted or tolerated("constraint", message), message
-    )
-
-
 def only(items: Sequence[Any]) -> Any:
     require(len(items) == 1, f"A rank drives one npu, but the list has {len(items)} entries.")
     return items[0]
@@ -57,7 +41,7 @@ def require_one_each(tensors: Sequence[Tensor], size: int) -> None:
 
 def require_count(tensor: Tensor, count: int, role: str) -> None:
     if tensor.numel() != count:
-        raise Refusal(f"The {role} is {describe(tensor)}, but it must have {count} elements.")
+        refuse(f"The {role} is {describe(tensor)}, but it must have {count} elements.")
 
 
 def check(
@@ -69,14 +53,12 @@ def check(
     first = tensors[0]
     for tensor in tensors:
         if tensor.device.type != "npu" or tensor.layout != torch.strided:
-            raise Refusal(f"Tensors must be NPU and dense, not {tensor.layout} on {tensor.device}.")
+            refuse(f"Tensors must be NPU and dense, not {tensor.layout} on {tensor.device}.")
         if tensor.device != first.device:
-            raise Refusal(f"Tensors must be on one device, not {first.device} and {tensor.device}.")
+            refuse(f"Tensors must be on one device, not {first.device} and {tensor.device}.")
         if tensor.dtype != first.dtype:
-            raise Refusal(
-                f"Tensors must have identical type, not {first.dtype} and {tensor.dtype}."
-            )
-    if not settings().chip.restricted:
+            refuse(f"Tensors must have identical type, not {first.dtype} and {tensor.dtype}.")
+    if not binding():
         return
     if first.dtype not in _MOVED:
         limit(False, f"Unsupported data type for HCCL process group: {first.dtype}.")

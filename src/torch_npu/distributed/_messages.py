@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_npu._chips.settings import settings
+from torch_npu._chips import rules
+from torch_npu._chips.quirks import Quirk
 from torch_npu.distributed import _agreement as agreement
 from torch_npu.distributed import _buffers as buffers
 from torch_npu.distributed import _limits as limits
@@ -44,13 +45,12 @@ class Post:
 
     def accept(self, sending: bool, tensors: list[Tensor], peer: int | None, tag: int) -> Message:
         limits.check([tensor := limits.only(tensors)])
-        limits.limit(peer is not None, "ProcessGroupHCCL does not support recv from any source.")
-        limits.require(
+        rules.limit(peer is not None, "ProcessGroupHCCL does not support recv from any source.")
+        rules.require(
             peer is not None or self._store is None,
             "With TORCH_DISTRIBUTED_DEBUG=DETAIL, the source must be given.",
         )
-        restricted = settings().chip.restricted
-        message = Message(sending, tensor, peer, 0 if restricted else tag)
+        message = Message(sending, tensor, peer, 0 if Quirk.MESSAGES_HAVE_NO_TAGS.holds else tag)
         if peer is not None:
             limits.require_rank("peer", peer, self._size)
             if self._store is not None and peer != self._rank:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from torch_npu.distributed._limits import limit, require
+from torch_npu._chips.rules import limit, require
 from torch_npu.distributed._transport import Transport
 
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}

@@ -56,7 +56,7 @@ def info() -> int:
 
 def _chip() -> str:
     chip = settings().chip
-    name = chip.name if chip.restricted else f"generic, under the name {chip.name}"
+    name = chip.name if chip.title == chip.name else f"{chip.title}, under the name {chip.name}"
     return f"{name}, {size(settings().memory)} a device"
 
 

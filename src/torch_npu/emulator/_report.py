@@ -5,7 +5,7 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
-from torch_npu.emulator._findings import KINDS, Finding
+from torch_npu.emulator.check._findings import KINDS, Finding
 
 _HEADINGS = ("ON THE CHIP", "KIND", "OPERATOR", "WHERE", "COUNT")
 

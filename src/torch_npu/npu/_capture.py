@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_npu._chips import rules
 from torch_npu._core import native
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -33,7 +34,7 @@ current = _Current()
 def refuse_synchronisation(what: str) -> None:
     if current.recorder is not None:
         current.recorder.failed = True
-        raise RuntimeError(
+        rules.refuse(
             f"{what} makes the host wait for the device, which is not permitted while a stream "
             "is capturing an NPUGraph. Move it out of the capture."
         )

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable
 
+from torch_npu._chips import rules
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 
@@ -65,9 +66,10 @@ def _lazy_init() -> None:
     if _initialized:
         return
     if _in_bad_fork:
-        raise RuntimeError(
+        rules.refuse(
             "Cannot re-initialize NPU in forked subprocess. The parent has used the device "
-            "already, so start this process with the 'spawn' start method."
+            "already, so start this process with the 'spawn' start method.",
+            "device",
         )
     with _lock:
         if _initialized:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from torch_npu._chips import rules
 from torch_npu.npu import _capture, streams
 from torch_npu.npu._devices import synchronize
 
@@ -57,11 +58,11 @@ class NPUGraph:
                 f"Unknown capture error mode {capture_error_mode!r}: choose from {_ERROR_MODES}."
             )
         if self._steps is not None:
-            raise RuntimeError("This NPUGraph already owns a captured graph. Reset it first.")
+            rules.refuse("This NPUGraph already owns a captured graph. Reset it first.")
         if is_current_stream_capturing():
-            raise RuntimeError("This thread is already capturing an NPUGraph.")
+            rules.refuse("This thread is already capturing an NPUGraph.")
         if streams.current_stream() == streams.default_stream():
-            raise RuntimeError("NPU graphs must be captured on a non-default stream.")
+            rules.refuse("NPU graphs must be captured on a non-default stream.")
         self._stream, self._pool = streams.current_stream(), pool or graph_pool_handle()
         if "torch._dynamo" in sys.modules:  # a compiled kernel is no operator, and would be missed
             self._contexts.enter_context(torch.compiler.set_stance("force_eager"))
@@ -73,7 +74,7 @@ class NPUGraph:
         if recorder.failed:
             raise RuntimeError("The capture failed, because the host waited for the device in it.")
         if streams.current_stream() != stream:
-            raise RuntimeError("Capture must end on the same stream that it began on.")
+            rules.refuse("Capture must end on the same stream that it began on.")
         self._steps = recorder.steps
 
     def replay(self) -> None:
@@ -85,7 +86,7 @@ class NPUGraph:
     def update(self, cpu_update_input: Sequence[Mapping[str, Any]]) -> None:
         """Change host arguments of the attention operators: one dict for all, or one for each."""
         if not self.auto_dispatch_capture:
-            raise RuntimeError("update needs a graph captured with auto_dispatch_capture=True.")
+            rules.refuse("update needs a graph captured with auto_dispatch_capture=True.")
         steps = [s for s in self._captured("update") if s.operator._schema.name in _UPDATABLE]
         if len(cpu_update_input) not in (1, len(steps)):
             raise RuntimeError(
@@ -106,7 +107,7 @@ class NPUGraph:
 
     def _captured(self, method: str) -> list[_capture.Step]:
         if self._steps is None:
-            raise RuntimeError(f"Called NPUGraph.{method} without a preceding successful capture.")
+            rules.refuse(f"Called NPUGraph.{method} without a preceding successful capture.")
         return self._steps
 
     def _stop_recording(self) -> _capture.Recorder:

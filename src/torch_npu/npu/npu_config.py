@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import torch
 
+from torch_npu._chips.quirks import Quirk
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu.npu._state import _lazy_init
@@ -59,17 +60,16 @@ def set_option(option: dict[str, object]) -> None:
         if (accepted := _ACCEPTED[name]) is not None and value not in accepted:
             raise ValueError(f"value of {name} should be in {list(accepted)} but got {value}")
     if switch := given.pop("ALLOW_INTERNAL_FORMAT", None):
-        native.rules.allow_internal_format = switch != "disable"
+        native.chip.allow_internal_format = switch != "disable"
     _options.update(given)
     _apply_complex_rule()
 
 
 def _apply_complex_rule() -> None:
     """The kernels that are compiled on demand know no complex numbers."""
-    refused = _jit_compile() and settings().chip.restricted
-    reason = "Current settings do not support Complex dtype. Set jit_compile=False to use it."
+    lacked = _jit_compile() and Quirk.NO_COMPLEX_WHEN_COMPILING.holds
     for dtype in (torch.complex32, torch.complex64, torch.complex128):
-        native.rules.refuse_dtype(dtype, reason if refused else "")
+        native.chip.set_lacked(dtype, lacked)
 
 
 def _switch(name: str, on: object) -> None:
@@ -133,11 +133,11 @@ class _Config:
     @property
     def allow_internal_format(self) -> bool:
         """Whether ordinary results inherit a private storage format."""
-        return native.rules.allow_internal_format
+        return native.chip.allow_internal_format
 
     @allow_internal_format.setter
     def allow_internal_format(self, allowed: bool) -> None:
-        native.rules.allow_internal_format = bool(allowed)
+        native.chip.allow_internal_format = bool(allowed)
 
 
 class _CubeOptions:

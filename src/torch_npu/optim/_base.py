@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._chips.settings import settings
+from torch_npu._chips import rules
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -55,11 +55,13 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         name = type(self).__name__
         for p in parameters:
             if p.device.type != "npu":
-                raise RuntimeError(f"{name} takes npu parameters only, but one is on {p.device}.")
-            if p.dtype not in _COMBINED_DTYPES and settings().chip.restricted:
-                raise TypeError(f"{name} takes float32 or float16 parameters, not {p.dtype}.")
+                problem = f"{name} takes npu parameters only, but one is on {p.device}."
+                rules.refuse(problem, "device", op=name)
             if p.grad.is_sparse:
-                raise RuntimeError(f"{name} does not support sparse gradients.")
+                rules.refuse(f"{name} does not support sparse gradients.", op=name)
+        for dtype in {p.dtype for p in parameters}.difference(_COMBINED_DTYPES):
+            problem = f"{name} takes float32 or float16 parameters, not {dtype}."
+            rules.limit(False, problem, op=name, error=TypeError)
         return parameters
 
     def _before_step(self) -> None:

@@ -1,7 +1,5 @@
 """Where the vendor's kernels end: fallbacks to the host, and calls that the chip refuses."""
 
-import os
-
 from torch_npu._chips.operator_tables import FALL_BACK
 from torch_npu._core import native
 from torch_npu._ops.bridge import route, route_if_bridged
@@ -10,11 +8,6 @@ from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY
 # The vendor has kernels for these. PyTorch's formulas for them would meet a limit on the way.
 _BRIDGED = "nanmedian.dim repeat"
 _REUSED = "inverse inverse.out linalg_cholesky linalg_cholesky.out slogdet"
-
-
-def fallback_is_disabled() -> bool:
-    value = os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE", "").strip()
-    return value.isdecimal() and int(value) != 0
 
 
 def register() -> None:

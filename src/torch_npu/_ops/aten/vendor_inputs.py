@@ -23,6 +23,7 @@ from torch_npu._ops.bridge import (
     route_families,
     supply,
 )
+from torch_npu._ops.chip import refuse_mixed_devices
 from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY, aten
 
 _MIXED_DEVICES_KEY = "PrivateUse3"  # otherwise unused
@@ -107,9 +108,9 @@ def _index_put_across_devices(
     """A CPU tensor may be indexed from npu."""
     if not (target.is_cpu and values.is_cpu):
         devices = {str(t.device) for t in (target, *indices, values) if t is not None}
-        raise RuntimeError(
-            "Expected all tensors to be on the same device, but found at least two devices, "
-            f"{' and '.join(sorted(devices))}! (when checking the arguments of aten::index_put_)"
+        refuse_mixed_devices(
+            f"found at least two devices, {' and '.join(sorted(devices))}! "
+            "(when checking the arguments of aten::index_put_)"
         )
     on_host = [None if index is None else index.cpu() for index in indices]
     return torch.ops.aten._index_put_impl_(target, on_host, values, *flags)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_npu._chips.settings import settings
+from torch_npu._chips import rules
 from torch_npu._formats import Format
 from torch_npu._ops.formats import get_npu_format
 
@@ -78,17 +78,19 @@ def npu_fused_attention_with_layernorm(
 
 
 def _check(rows: Tensor, mask: Tensor, kernels: tuple[Tensor, ...]) -> None:
-    if not settings().chip.restricted:
-        return
-    if any(get_npu_format(tensor) != Format.FRACTAL_NZ for tensor in (rows, mask, *kernels)):
-        raise RuntimeError("Fused attention needs its states, mask and kernels in FRACTAL_NZ.")
-    if rows.dim() != 2 or len(rows) % 32 or rows.shape[1] not in _WIDTHS:
-        raise RuntimeError(
-            f"hidden_states is {tuple(rows.shape)}, but fused attention needs a multiple of 32 "
-            f"rows, and a width in {_WIDTHS}."
-        )
-    if mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[2] != mask.shape[3]:
-        raise RuntimeError(f"attention_mask is {tuple(mask.shape)}, but must be (batch, 1, s, s).")
+    rules.limit(
+        all(get_npu_format(tensor) == Format.FRACTAL_NZ for tensor in (rows, mask, *kernels)),
+        "Fused attention needs its states, mask and kernels in FRACTAL_NZ.",
+    )
+    rules.limit(
+        rows.dim() == 2 and len(rows) % 32 == 0 and rows.shape[1] in _WIDTHS,
+        f"hidden_states is {tuple(rows.shape)}, but fused attention needs a multiple of 32 rows, "
+        f"and a width in {_WIDTHS}.",
+    )
+    rules.limit(
+        mask.dim() == 4 and mask.shape[1] == 1 and mask.shape[2] == mask.shape[3],
+        f"attention_mask is {tuple(mask.shape)}, but must be (batch, 1, s, s).",
+    )
 
 
 def _attend(

@@ -1,0 +1,75 @@
+// Runs our own kernels. It knows no operator: Python plans a call once for each combination of
+// shapes, strides and dtypes, and the launcher replays that plan.
+#pragma once
+
+#include "bridge/dispatch.h"
+#include "runtime/layout.h"
+
+namespace npu {
+
+// The mirror of `Plan` in _kernels/plan.py, which explains the fields.
+struct Plan {
+  static constexpr int64_t kComplaintsSlot = -1, kNoSlot = -2;
+
+  struct Buffer {
+    std::vector<int64_t> sizes, strides;
+    at::ScalarType dtype;
+    bool zeroed, blocked;
+    at::Tensor constant;
+  };
+  struct Launch {
+    uintptr_t function;
+    std::vector<int64_t> slots, words;
+    int64_t tasks, threads;
+  };
+
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;
+  std::vector<int64_t> results;
+  std::vector<std::string> complaints;
+  std::shared_ptr<const Layout> layout;  // of the blocked buffers
+};
+
+// A call whose private arguments are all whole storages of one layout, so none needs unpacking.
+struct Blocking {
+  std::shared_ptr<const Layout> layout;
+  std::vector<int64_t> slots;
+  bool inherited;  // whether new results take the layout
+
+  static std::optional<Blocking> of(at::ArrayRef<c10::IValue> arguments, bool inherited);
+};
+
+class Launcher {
+ public:
+  // Returns null to leave the call to ATen.
+  using Planner =
+      std::function<std::shared_ptr<Plan>(at::ArrayRef<c10::IValue>, c10::Device, const Blocking*)>;
+
+  explicit Launcher(Planner planner) : planner_(std::move(planner)) {}
+
+  std::shared_ptr<const Plan> plan(at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device,
+                                   const Blocking* blocking = nullptr);
+  // New results are npu tensors. Arguments may be aliases, or npu tensors in a base format or in
+  // the plan's layout.
+  c10::SmallVector<at::Tensor, 2> run(const Plan& plan, at::ArrayRef<c10::IValue> arguments,
+                                      c10::DeviceIndex device);
+  int64_t runs() const { return runs_; }
+
+ private:
+  Planner planner_;
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans_;
+  std::atomic<int64_t> runs_{0};
+};
+
+// Forward-mode and batching rules assume the shapes that ATen's backward kernels return.
+bool kernels_suspended();
+// Leaves this thread's operators to ATen, or stops doing so. Returns the earlier setting.
+bool suspend_kernels(bool suspended);
+
+void set_copy_launcher(std::shared_ptr<Launcher> launcher);
+// Between engine tensors of one dtype and shape.
+void transfer_lanes(Direction direction, const at::Tensor& packed, const at::Tensor& unpacked,
+                    c10::DeviceIndex device);
+
+}  // namespace npu

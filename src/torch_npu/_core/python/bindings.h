@@ -1,0 +1,11 @@
+// The parts of the Python module that have files of their own. native.pyi declares them.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+namespace npu {
+
+void bind_observer(py::module_& m);
+void bind_process_group(py::module_& m);
+
+}  // namespace npu

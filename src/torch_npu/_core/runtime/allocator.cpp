@@ -1,0 +1,156 @@
+#include "runtime/allocator.h"
+
+#include "runtime/guard.h"
+#include "runtime/ledger.h"
+#include "runtime/pool.h"
+
+namespace npu {
+namespace {
+
+// PyTorch's legacy serialiser, which pickle uses, wraps a storage's raw address in a new storage.
+// That one has no Block, so its layout is found by address.
+struct PrivateBlocks {
+  std::mutex mutex;
+  std::unordered_map<const void*, const Block*> by_address;
+};
+
+PrivateBlocks& private_blocks = *new PrivateBlocks;
+
+void delete_block(void* context) {
+  auto* block = static_cast<Block*>(context);
+  if (block->layout) {
+    std::lock_guard lock(private_blocks.mutex);
+    private_blocks.by_address.erase(block->memory.get());
+  }
+  refund(block->device, block->nbytes);
+  delete block;
+}
+
+at::DataPtr allocate_on(size_t nbytes, c10::DeviceIndex device) {
+  check_capacity(device, nbytes);
+  try {
+    return adopt_memory(engine.allocate(nbytes, device), nbytes, device);
+  } catch (const NpuOutOfMemory&) {
+    throw;
+  } catch (const c10::OutOfMemoryError&) {
+    throw_out_of_memory(device, nbytes, /*host=*/true);
+  }
+}
+
+void copy_bytes(void* to, const void* from, size_t nbytes, c10::DeviceIndex device) {
+  EngineScope scope(device);
+  auto bytes = [&](const void* data) {
+    return engine.borrow(const_cast<void*>(data), {int64_t(nbytes)}, {1}, at::kByte, device);
+  };
+  bytes(to).copy_(bytes(from));
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  using Stat = c10::CachingAllocator::Stat;
+
+  at::DataPtr allocate(size_t nbytes) override { return allocate_on(nbytes, resolve_device(-1)); }
+  void copy_data(void* to, const void* from, size_t nbytes) const override {
+    copy_bytes(to, from, nbytes, resolve_device(-1));
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {
+    release_segments();
+    release_pool();
+    if (!engine.is_cpu()) c10::getDeviceAllocator(engine.type)->emptyCache();
+  }
+  void recordStream(const at::DataPtr& data, c10::Stream stream) override {
+    auto* block = block_of(data);
+    if (block && !engine.is_cpu()) {
+      c10::getDeviceAllocator(engine.type)->recordStream(block->memory, engine.stream(stream));
+    }
+  }
+  DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    return memory_stats(resolve_device(device));
+  }
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    reset_stats(resolve_device(device), &Stat::reset_accumulated);
+  }
+  void resetPeakStats(c10::DeviceIndex device) override {
+    reset_stats(resolve_device(device), &Stat::reset_peak);
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    size_t reserved = getDeviceStats(device).reserved_bytes[0].current;
+    return {capacity() - std::min(capacity(), reserved), capacity()};
+  }
+};
+
+}  // namespace
+
+c10::Allocator* allocator() {
+  static auto* instance = new Allocator;
+  return instance;
+}
+
+void install_allocator() { c10::SetAllocator(kNPU, allocator()); }
+
+at::DataPtr adopt_memory(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device) {
+  charge(device, nbytes);
+  void* data = memory.get();
+  return {data, new Block{std::move(memory), device, nbytes}, &delete_block, {kNPU, device}};
+}
+
+c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device) {
+  return {{}, nbytes, allocate_on(nbytes, device), allocator(), /*resizable=*/true};
+}
+
+c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device, Lanes lanes) {
+  auto storage = new_storage(layout->physical_numel * layout->itemsize, device);
+  storage.set_nbytes(layout->numel() * layout->itemsize);
+  auto* block = block_of(storage.data_ptr());
+  EngineScope scope(device);
+  auto zero = [&, size = layout->itemsize](const Layout::Region& region) {
+    auto [offset, rows, pitch, length] = region;
+    auto* start = static_cast<char*>(block->memory.get()) + offset * size;
+    engine.borrow(start, {rows, length * size}, {pitch * size, 1}, at::kByte, device).zero_();
+  };
+  if (layout->padded_rows) zero(*layout->padded_rows);
+  if (layout->last_blocks && lanes == kZeroLanes) zero(*layout->last_blocks);
+  block->format = layout->format;
+  block->shape = layout->sizes;
+  block->layout = std::move(layout);
+  std::lock_guard lock(private_blocks.mutex);
+  if (block->nbytes) private_blocks.by_address[block->memory.get()] = block;
+  return storage;
+}
+
+void resize_storage(const c10::Storage& storage, size_t nbytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  TORCH_CHECK(!layout_of(storage), "Cannot resize storage without base format. "
+              "Cast the tensor to ND with npu_format_cast_ first.");
+  auto device = storage.device().index();
+  auto data = allocate_on(nbytes, device);
+  if (size_t kept = std::min(nbytes, storage.nbytes())) {
+    copy_bytes(data.get(), storage.data(), kept, device);
+  }
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(nbytes);
+}
+
+void make_dense(const c10::Storage& storage) {
+  auto layout = layout_of(storage);
+  if (!layout) return;
+  auto device = storage.device().index();
+  auto data = allocate_on(storage.nbytes(), device);
+  layout->transfer(kUnpack, storage.mutable_data(), data.get(), device);
+  block_of(data)->label(layout->sizes);
+  storage.set_data_ptr_noswap(std::move(data));
+}
+
+Block* block_of(const at::DataPtr& data) { return data.cast_context<Block>(&delete_block); }
+
+const std::shared_ptr<const Layout>& layout_of(const c10::Storage& storage) {
+  static constinit std::shared_ptr<const Layout> none;
+  if (auto* block = block_of(storage.data_ptr())) return block->layout;
+  std::lock_guard lock(private_blocks.mutex);
+  auto found = private_blocks.by_address.find(storage.data());
+  if (found == private_blocks.by_address.end()) return none;
+  const auto& layout = found->second->layout;
+  return size_t(layout->numel() * layout->itemsize) == storage.nbytes() ? layout : none;
+}
+
+}  // namespace npu

@@ -1,0 +1,48 @@
+// npu storages: engine memory, booked on a device, with a storage format.
+#pragma once
+
+#include "runtime/layout.h"
+#include "runtime/listener.h"
+
+namespace npu {
+
+// The formats that the core must name. Python knows the rest.
+enum Format { kUnlabelled = -1, kNCHW = 0, kND = 2, kNCDHW = 30 };
+
+inline int default_format(size_t rank) { return rank == 4 ? kNCHW : rank == 5 ? kNCDHW : kND; }
+
+// The context of every DataPtr that the npu allocator gives out.
+struct Block {
+  at::DataPtr memory;
+  c10::DeviceIndex device;
+  size_t nbytes;  // physical; the storage's own nbytes is logical
+  int format = kUnlabelled;
+  at::DimVector shape = {};                   // of the tensor that the storage was made for
+  std::shared_ptr<const Layout> layout = {};  // set for private formats only
+  Notes notes = {};
+
+  void label(at::IntArrayRef sizes) {
+    format = default_format(sizes.size());
+    shape.assign(sizes.begin(), sizes.end());
+  }
+};
+
+void install_allocator();
+c10::Allocator* allocator();
+
+// Books engine memory on an npu device. If that raises, `memory` is untouched.
+at::DataPtr adopt_memory(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device);
+c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device);
+// The padding is zero, except that a caller may take over the unused lanes of the last blocks.
+enum Lanes { kZeroLanes, kCallerFillsLanes };
+c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device, Lanes lanes);
+void resize_storage(const c10::Storage& storage, size_t nbytes);
+// Rewrites a private storage in logical order.
+void make_dense(const c10::Storage& storage);
+
+// Null for memory that came from elsewhere.
+Block* block_of(const at::DataPtr& data);
+// Null for base formats.
+const std::shared_ptr<const Layout>& layout_of(const c10::Storage& storage);
+
+}  // namespace npu

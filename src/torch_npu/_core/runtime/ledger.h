@@ -1,0 +1,37 @@
+// Each device's memory accounts, kept as the vendor's caching allocator would keep them.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "runtime/engine.h"
+
+namespace npu {
+
+using c10::CachingDeviceAllocator::DeviceStats;
+
+// Tells our own refusals from the engine's.
+struct NpuOutOfMemory final : c10::OutOfMemoryError {
+  using OutOfMemoryError::OutOfMemoryError;
+};
+
+void set_capacity(size_t nbytes);
+size_t capacity();
+// While a check runs, a device may grow past its capacity up to this size.
+void set_overdraft_limit(size_t nbytes);
+// The most that the device has reserved since the last call, whatever statistics were reset.
+size_t take_peak_memory(c10::DeviceIndex device);
+void set_memory_fraction(c10::DeviceIndex device, double fraction);
+
+// Books a block, or raises OutOfMemoryError.
+void charge(c10::DeviceIndex device, size_t nbytes);
+void refund(c10::DeviceIndex device, size_t nbytes);
+// Refuses a request that even an empty device could not hold. An engine's scratch space is not the
+// chip's, so it meets no other limit.
+void check_capacity(c10::DeviceIndex device, size_t nbytes);
+[[noreturn]] void throw_out_of_memory(c10::DeviceIndex device, size_t nbytes, bool host);
+
+DeviceStats memory_stats(c10::DeviceIndex device);
+void reset_stats(c10::DeviceIndex device, void (c10::CachingAllocator::Stat::*reset)());
+void release_segments();
+
+}  // namespace npu

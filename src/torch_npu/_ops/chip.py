@@ -1,0 +1,73 @@
+"""Tells the core about the chip, and hands the rules that it notices to `_chips.rules`."""
+
+import os
+
+import torch
+
+from torch_npu._chips import rules
+from torch_npu._chips.quirks import Quirk
+from torch_npu._chips.settings import settings
+from torch_npu._core import native
+from torch_npu._formats import storage
+from torch_npu._ops.library import never_traced
+
+Rule = native.Rule
+_UNSUPPORTED = "CAUTION: The operator '{}' is not currently supported on the NPU backend"
+
+
+def install() -> None:
+    chip = settings().chip
+    native.chip.double_gives_float = Quirk.DOUBLE_GIVES_FLOAT.holds
+    native.chip.ignores_channels_last = Quirk.IGNORES_CHANNELS_LAST.holds
+    native.chip.allow_internal_format = chip.allow_internal_format
+    native.chip.set_lacked(torch.bfloat16, not chip.has_bfloat16)
+    native.chip.set_callbacks(storage.inherit_format, _judge)
+
+
+def _judge(rule: Rule, detail: str) -> None:
+    """The quoted words are the vendor's, which programs look for."""
+    match rule:
+        case Rule.FALLBACK:
+            _fall_back(detail)
+        case Rule.MIXED_DEVICES:
+            refuse_mixed_devices(detail)
+        case Rule.LACKED_DTYPE if detail == "BFloat16":
+            rules.limit(False, f"{settings().chip.name} does not support bfloat16.", "dtype")
+        case Rule.LACKED_DTYPE:
+            advice = "Set jit_compile=False to use it."
+            rules.limit(False, f"Current settings do not support Complex dtype. {advice}", "dtype")
+        case Rule.COMPLEX_INDEX:
+            rules.limit(False, f"{detail} is not implemented for DT_COMPLEX64.", "dtype")
+        case Rule.DOUBLE_CAST:
+            rules.settles("Device do not support double dtype now, dtype cast replace with float.")
+        case Rule.MEMORY_FORMAT:
+            rules.limit(False, detail, "format")
+        case Rule.COPY_RANK:
+            limit = "The self tensor cannot be larger than 8 dimensions"
+            rules.limit(False, f"{limit}, but this strided copy has {detail}.", "rank")
+        case Rule.NO_SPARSE_KERNEL:
+            advice = "Convert them with to_dense(), or move them to the CPU."
+            rules.limit(False, f"{_UNSUPPORTED.format(detail)}, for sparse tensors. {advice}")
+        case Rule.OVERDRAWN:
+            rules.overdrawn(int(detail))
+        case Rule.OUT_OF_MEMORY:
+            rules.foretell(detail, "memory")
+
+
+never_traced(_judge)
+
+
+def refuse_mixed_devices(found: str) -> None:
+    rules.refuse(f"Expected all tensors to be on the same device, but {found}", "device")
+
+
+def _fall_back(overload: str) -> None:
+    name = overload.partition(".")[0]
+    switch = os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE", "").strip()
+    if switch.isdecimal() and int(switch):
+        cause = "CPU fallback is disabled by TORCH_NPU_FALLBACK_CPU_DISABLE=1"
+        refusal = f"The operator '{overload}' has no npu kernel, but {cause}."
+        rules.limit(False, refusal, "fallback", op=name)
+    else:
+        consequence = "and will fall back to run on the CPU. On the chip, that is slow."
+        rules.slow(f"{_UNSUPPORTED.format(overload)} {consequence}", op=name)

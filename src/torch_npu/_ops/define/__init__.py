@@ -1,0 +1,1 @@
+"""How one of the vendor's operators is declared. CONTRIBUTING.md has the recipe."""

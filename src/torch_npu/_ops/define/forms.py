@@ -1,0 +1,90 @@
+"""Further forms that the vendor gives an operator. Each is a schema over the same function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.binding import Arguments
+
+Run = Callable[[Arguments], Any]
+
+
+class Form:
+    """The plain form: the function's results are the operator's."""
+
+    own: Sequence[str] = ()  # arguments that the function does not get
+    note = ""  # for `help`
+
+    def __call__(self, run: Run, arguments: Arguments) -> Any:
+        return run(arguments)
+
+
+class Out(Form):
+    """Copies the results into the arguments `names`, any of which may be a list, and returns those.
+
+    A result of None leaves its target as it is. Only the older kernels resize a target.
+    """
+
+    def __init__(self, *names: str, resizes: bool = False) -> None:
+        self.own, self._resizes = names, resizes
+        self.note = f"writes the results into {', '.join(names)}"
+
+    def __call__(self, run: Run, arguments: Arguments) -> Any:
+        targets: dict[str, Tensor] = {}
+        for name in self.own:
+            if isinstance(given := arguments[name], list):
+                targets |= {f"{name}[{i}]": target for i, target in enumerate(given)}
+            else:
+                targets[name] = given
+        results = pytree.tree_leaves(run(arguments))
+        checks.require(
+            len(targets) == len(results),
+            f"{' and '.join(self.own)} must hold {len(results)} tensors, one for each result.",
+        )
+        for (name, target), result in zip(targets.items(), results, strict=True):
+            if result is not None:
+                (_refill if self._resizes else fill)(name, target, result)
+        return arguments[self.own[0]] if len(targets) == 1 else tuple(targets.values())
+
+
+class OnCopies(Form):
+    """The `_functional` form: it writes to copies, and returns them after its other results."""
+
+    def __init__(self, *written: str) -> None:
+        self._written = written
+        self.note = f"leaves {', '.join(written)} as they are, and returns changed copies last"
+
+    def __call__(self, run: Run, arguments: Arguments) -> Any:
+        copies = {name: arguments[name].clone() for name in self._written}
+        results = run(arguments | copies)
+        return *pytree.tree_leaves(() if results is None else results), *copies.values()
+
+
+class Workspace(Form):
+    """Checks the arguments, and returns the workspace, which the emulator has no use for."""
+
+    note = "only checks the arguments, and returns an empty workspace"
+
+    def __call__(self, run: Run, arguments: Arguments) -> Any:
+        run(pytree.tree_map_only(Tensor, lambda tensor: tensor.to("meta"), arguments))
+        return next(iter(arguments.values())).new_empty(0, dtype=torch.uint8)
+
+
+def fill(name: str, target: Tensor, result: Tensor) -> None:
+    """Kernels write into the caller's tensor as it is: they neither resize nor convert."""
+    checks.require_shape(name, target, result.shape)
+    checks.limit_dtype([result.dtype], **{name: target})
+    target.copy_(result)
+
+
+def _refill(name: str, target: Tensor, result: Tensor) -> None:
+    checks.require(
+        target.dtype == result.dtype,
+        f"{name} has dtype {target.dtype}, but the result has {result.dtype}.",
+    )
+    result = result.clone()  # it may be a view of an input that the target overlaps
+    (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)

@@ -1,0 +1,185 @@
+"""Makes a PyTorch operator of one decorated function. CONTRIBUTING.md is the guide."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch._library import simple_registry
+
+from torch_npu._chips.catalogue import A2_A3, A3, ALL_CHIPS, Family
+from torch_npu._core import native
+from torch_npu._kernels.plan import Planner
+from torch_npu._ops import library
+from torch_npu._ops.define import gradients, manual, twins
+from torch_npu._ops.define.binding import Function
+from torch_npu._ops.define.forms import Form, Out
+from torch_npu._ops.define.operator import CHECKED_KEY, Operator
+from torch_npu._ops.planning import counted_launcher
+
+__all__ = ["A2_A3", "A3", "ALL_CHIPS", "Function", "operator", "wrapper"]
+
+_F = TypeVar("_F", bound=Function)
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+_RANDOM_TAGS = (*_TAGS, torch.Tag.nondeterministic_seeded)
+_PLAIN = Form()
+
+OPERATORS: dict[str, Operator] = {}  # by "namespace::name" or "namespace::name.overload"
+WRAPPERS: dict[str, Function] = {}  # Python functions, by their name in `torch_npu`
+_libraries = {known.ns: known for known in (library.npu, library.twins)}
+
+
+def operator(
+    schema: str,
+    chips: Family = ALL_CHIPS,  # TRANSITIONAL: the default will go
+    *,
+    fake: Function | None = None,
+    gradient: gradients.Gradient | None = None,
+    planner: Planner | None = None,
+    form: Form = _PLAIN,
+    with_out: bool = False,
+    hidden_writes: twins.HiddenWrites | None = None,
+    check_on_npu: Function | None = None,
+    on_npu: bool = False,
+    random: bool = False,
+    composite: bool = False,
+    host_arguments: Sequence[str] = (),
+    aliases: Mapping[str, str] | None = None,
+    no_effect: str = "",
+    exported_as: Sequence[str] | None = None,
+    missing: str = "",
+) -> Callable[[_F], _F]:
+    """Register a function of engine tensors under the vendor's schema, and return it unchanged.
+
+    `schema` may start with a namespace, as in `atb::`. Chips other than `chips` refuse the call.
+    The function takes every argument, with the schema's defaults filled in, as `Binding` describes.
+    `fake` and `check_on_npu` are called likewise, but take only the arguments that they want.
+
+    - `fake`: infers the results' shapes, where the function cannot run without values.
+    - `gradient`: a `Gradient`.
+    - `planner`: plans our own kernel, which takes the calls that it can.
+    - `form`: makes this schema an `Out`, `OnCopies` or `Workspace` form of the function.
+    - `with_out`: also registers `NAME.out`, which resizes its keyword `out` to the one result.
+    - `hidden_writes`: a `HiddenWrites`.
+    - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats. It may return
+      arguments to replace, by name.
+    - `on_npu`: the function itself gets the npu tensors, and no device check is made.
+    - `random`: it draws random numbers. The tensors' device is made current, so that
+      `native.default_generator(-1)` and `native.derive_generator(-1)` are that device's.
+    - `composite`: the function only calls other operators, which supply all the rest.
+    - `host_arguments`: names of tensors that may stay on the CPU.
+    - `aliases`: for a function that serves several schemas, its own names for this one's arguments.
+    - `no_effect`: names of arguments that only tune the hardware, or that the vendor ignores too.
+      The function does not get them, and `help` lists them.
+    - `exported_as`: names in `torch_npu`. By default its own, if the namespace is `npu`.
+    - `missing`: what the chip offers and this lacks. Raise for it with `checks.absent`.
+    """
+    qualified, parenthesis, rest = schema.partition("(")
+    namespace, _, full_name = qualified.rpartition("::")
+    name, _, overload_name = full_name.partition(".")
+    if exported_as is None:
+        exported_as = [name] if namespace in ("", "npu") else []
+
+    def register(function: _F) -> _F:
+        op = Operator(
+            namespace or "npu", name, overload_name, parenthesis + rest, chips, function,
+            fake or function, form, check_on_npu, aliases or {}, no_effect.split(), exported_as,
+            missing,
+        )  # fmt: skip
+        if hidden_writes:
+            signature = hidden_writes.declared(op.signature)
+            twin = _like(op, namespace=twins.NAMESPACE, signature=signature, exported_as=[])
+            _define(_like(op, form=twins.Forwarded(twin, hidden_writes)), composite=True)
+            op = twin
+        overloads = [op]
+        if with_out:
+            signature = op.signature.replace(") -> Tensor", ", *, Tensor(a!) out) -> Tensor(a!)")
+            out = Out("out", resizes=True)
+            overloads.append(_like(op, overload_name="out", signature=signature, form=out))
+        for overload in overloads:
+            _define(overload, composite, gradient, planner, on_npu, random, host_arguments)
+        return function
+
+    return register
+
+
+def _like(op: Operator, **changes: Any) -> Operator:
+    return dataclasses.replace(op, _bindings={}, **changes)
+
+
+def _define(
+    op: Operator,
+    composite: bool,
+    gradient: gradients.Gradient | None = None,
+    planner: Planner | None = None,
+    on_npu: bool = False,
+    random: bool = False,
+    host_arguments: Sequence[str] = (),
+) -> None:
+    name, qualified = op.full_name, f"{op.namespace}::{op.full_name}"
+    if op.namespace not in _libraries:
+        _libraries[op.namespace] = torch.library.Library(op.namespace, "FRAGMENT")
+    # The handle under `Library` skips bookkeeping that would triple the cost of a registration.
+    handle: Any = _libraries[op.namespace].m
+    handle.define(name + op.signature, "", _RANDOM_TAGS if random else _TAGS)
+    # A packet that has been looked up already does not see overloads defined after it.
+    if packet := vars(getattr(torch.ops, op.namespace)).get(op.name):
+        torch._ops._refresh_packet(packet)
+    OPERATORS[qualified] = op
+    if composite:
+        handle.impl(name, "CompositeImplicitAutograd", op.run_composite)
+        return
+
+    handle.impl(name, "CompositeExplicitAutograd", op.run_off_device)
+    entry = simple_registry.singleton.find(qualified)
+    returns_writes = "!" in op.signature.rpartition("->")[2]
+    fake = twins.trace_without_aliases(op, entry) if returns_writes else op.run_fake
+    entry.fake_impl.kernels.append(torch._library.utils.Kernel(fake, __name__))
+    handle.impl(name, "Meta", fake)
+    if gradient:
+        handle.impl(name, "Autograd", functools.partial(gradients.autograd_kernel, op, gradient))
+    if on_npu:
+        handle.impl(name, library.DEVICE_KEY, op.run)
+        return
+
+    handle.impl(name, library.PYTHON_KERNEL_KEY, op.run)
+    if op.check_on_npu or random:
+        handle.impl(name, library.DEVICE_KEY, op.check_then_bridge)
+    native.bridge(
+        qualified,
+        CHECKED_KEY if op.check_on_npu or random else library.DEVICE_KEY,
+        host_arguments=[list(op.defaults).index(argument) for argument in host_arguments],
+        inherits_format=False,
+        python_kernel=True,
+        launcher=planner and counted_launcher(name, functools.partial(op.plan, planner)),
+    )
+
+
+def wrapper(name: str) -> Callable[[_F], _F]:
+    """Export a Python function as `torch_npu.<name>`, ahead of any operator of that name."""
+
+    def register(function: _F) -> _F:
+        WRAPPERS[name] = function
+        return function
+
+    return register
+
+
+def overloads_by_operator() -> list[list[Operator]]:
+    """The vendor's operators, without the twins."""
+    found: dict[tuple[str, str], list[Operator]] = {}
+    for op in OPERATORS.values():
+        if op.namespace in ("npu", "atb"):
+            found.setdefault((op.namespace, op.name), []).append(op)
+    return list(found.values())
+
+
+def publish() -> dict[str, Function]:
+    """Give each operator its `help`, and return what belongs in `torch_npu` itself, by name."""
+    exports = {}
+    for overloads in overloads_by_operator():
+        packet = overloads[0].packet
+        packet.__doc__ = WRAPPERS.get(packet.__name__, packet).__doc__ = manual.entry(overloads)
+        exports |= {name: packet for op in overloads for name in op.exported_as}
+    return exports | WRAPPERS

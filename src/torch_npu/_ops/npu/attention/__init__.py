@@ -1,0 +1,1 @@
+"""Attention: one core, and a thin front end for each of the vendor's families."""

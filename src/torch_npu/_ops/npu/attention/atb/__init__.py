@@ -1,0 +1,1 @@
+"""The attention operators of the Ascend Transformer Boost library."""

@@ -1,0 +1,1 @@
+"""The fused, prompt and incremental attention operators, for inference."""

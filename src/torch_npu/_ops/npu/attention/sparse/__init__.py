@@ -1,0 +1,1 @@
+"""Attention to chosen keys, and the operators that choose them."""

@@ -1,0 +1,1 @@
+"""Paged KV caches, and the fused steps that fill them."""

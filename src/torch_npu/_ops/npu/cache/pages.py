@@ -1,0 +1,145 @@
+"""Paged KV caches.
+
+Whatever a cache's layout, its *pages* are a view of shape (blocks, block size, ...) whose other
+dimensions hold one token's values in order.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_npu._formats import Format, storage
+from torch_npu._ops.chip import refuse_mixed_devices
+from torch_npu._ops.define import checks
+from torch_npu._ops.npu.attention import sequence as core
+
+# PyTorch cannot assign to these by index.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
+
+
+def tokens_first(cache: Tensor) -> Tensor:
+    """The pages of a cache whose block size is its last size but one: heads first, or NZ."""
+    return cache.movedim(-2, 1)
+
+
+def as_nz(name: str, cache: Tensor) -> Tensor:
+    """The pages of a cache that is shaped (blocks, block size, ...) but filled in NZ order."""
+    lanes, width = 32 if cache.itemsize == 1 else 16, token_width(cache)
+    checks.require(
+        cache.is_contiguous() and width % lanes == 0,
+        f"{name} must be contiguous, with a multiple of {lanes} values a token, to be in NZ order.",
+    )
+    return tokens_first(cache.view(cache.shape[0], width // lanes, cache.shape[1], lanes))
+
+
+def is_nz(tensor: Tensor) -> bool:
+    """Whether an npu tensor is stored as FRACTAL_NZ. Engine and fake tensors never are."""
+    real = tensor.device.type == "npu" and checks.has_values(tensor)
+    return real and storage.describe(tensor).format == Format.FRACTAL_NZ
+
+
+def token_width(pages: Tensor) -> int:
+    return math.prod(pages.shape[2:])
+
+
+def check_table(name: str, table: Tensor, batch: int | None = None) -> None:
+    checks.require_rank(name, table, 2)
+    checks.require(
+        batch is None or table.shape[0] >= batch,
+        f"{name} has {table.shape[0]} rows, but there are {batch} sequences.",
+    )
+    checks.limit_dtype([torch.int32], **{name: table})
+
+
+def read(pages: Tensor, blocks: Tensor, length: int, table_name: str = "block_table") -> Tensor:
+    """The first `length` tokens of a sequence, (length, values), given its row of the table."""
+    count, block_size = pages.shape[:2]
+    checks.require(
+        0 <= length <= len(blocks) * block_size,
+        f"a sequence has length {length}, but its row of {table_name} has room for "
+        f"{len(blocks)} blocks of {block_size} tokens.",
+    )
+    blocks = blocks[: -(-length // max(block_size, 1))].long()
+    checks.require_indices(table_name, blocks, 0, count)
+    return pages[blocks].flatten(0, 1)[:length].flatten(1)
+
+
+def write(name: str, pages: Tensor, slots: tuple[str, Tensor], tokens: Tensor) -> None:
+    """Store one token in each slot. A negative slot marks padding, which is left out."""
+    slots_name, positions = slots[0], slots[1].flatten().long()
+    count, block_size = pages.shape[:2]
+    checks.require(
+        tokens.numel() == positions.numel() * token_width(pages),
+        f"{name} holds {token_width(pages)} values a token and {slots_name} has "
+        f"{positions.numel()} entries, which does not fit tokens of shape {tuple(tokens.shape)}.",
+    )
+    if not checks.has_values(pages):
+        return
+    kept, tokens = positions >= 0, tokens.to(pages.dtype)
+    if signed := _SIGNED.get(pages.dtype):
+        pages, tokens = pages.view(signed), tokens.view(signed)
+    tokens, positions = tokens.reshape(len(kept), *pages.shape[2:])[kept], positions[kept]
+    checks.require_indices(slots_name, positions, 0, count * block_size)
+    blocks, offsets = positions // block_size, positions % block_size
+    if not is_nz(pages):
+        pages[blocks, offsets] = tokens
+        return
+    for block in set(blocks.tolist()):  # a view of one block spares converting the whole cache
+        here = blocks == block
+        pages[block][offsets[here]] = tokens[here]
+
+
+def block_slots(starts: Tensor, lengths: Sequence[int], block_size: int, name: str) -> Tensor:
+    """Slots for sequences that fill whole blocks in turn, given the blocks' numbers."""
+    counts = [-(-length // block_size) for length in lengths]
+    checks.require(
+        starts.numel() == sum(counts),
+        f"{name} has {starts.numel()} entries, but the sequences fill {sum(counts)} blocks.",
+    )
+    slots = starts.reshape(-1, 1) * block_size + torch.arange(block_size, device=starts.device)
+    parts = zip(slots.split(counts), lengths, strict=True)
+    return torch.cat([slots[:0, 0], *(part.flatten()[:length] for part, length in parts)])
+
+
+def gather(
+    caches: dict[str, Tensor],
+    table: tuple[str, Tensor],
+    lengths: tuple[str, Tensor],
+    starts: tuple[str, Tensor | None],
+    cumulative: bool,
+) -> list[Tensor]:
+    """Each npu cache's sequences, packed as (tokens, values). Arguments come with their names.
+
+    A sequence is read from the block in which its start lies.
+    """
+    checks.require_rank(*lengths, 1)
+    counts = lengths[1].tolist()
+    if cumulative:
+        checks.require(counts[:1] == [0], f"{lengths[0]} must start with 0 if it is cumulative.")
+        counts = list(map(core.size, core.spans_from_ends(lengths[0], counts[1:], counts[-1])))
+    checks.require_shape(*table, (None, None))
+    checks.require(len(table[1]) >= len(counts), f"{table[0]} needs a row for each sequence.")
+    checks.require_shape(*starts, (len(counts),))
+    firsts = [0] * len(counts) if starts[1] is None else starts[1].tolist()
+    checks.require(min(firsts, default=0) >= 0, f"{starts[0]} must not be negative.")
+    packed = []
+    for name, cache in caches.items():
+        checks.require_rank(name, cache, 4)
+        pages = tokens_first(cache) if is_nz(cache) else cache
+        parts = [
+            read(pages, blocks[first // pages.shape[1] :], count, table[0])
+            for blocks, first, count in zip(table[1], firsts, counts, strict=False)
+        ]
+        packed.append(torch.cat(parts) if parts else cache.new_empty(0, token_width(pages)))
+    return packed
+
+
+def require_one_device(**arguments: object) -> None:
+    """For operators that get npu tensors, and so have had no device check."""
+    devices = {name: t.device for name, t in arguments.items() if isinstance(t, Tensor)}
+    (first, device), *others = devices.items()
+    for name, other in others:
+        if other != device:
+            refuse_mixed_devices(f"{first} is on {device} and {name} is on {other}.")

@@ -1,0 +1,1 @@
+"""Norms, activations, rope, losses, sampling and optimiser steps."""

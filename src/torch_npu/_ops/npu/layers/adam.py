@@ -1,0 +1,116 @@
+"""Adam steps. They update the weights and both moments, given as `out=(var, m, v)`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator, wrapper
+
+State = tuple[Tensor, Tensor, Tensor]
+
+
+def _optimizer_step(name: str, arguments: str, results: str) -> Callable[[Any], Any]:
+    """Register both overloads, and the Python function that spreads `out` over three keywords."""
+
+    @operator(f"{name}({arguments}) -> {results}")
+    def without_state(*_: Any) -> NoReturn:
+        checks.refuse("it is not implemented without out=(var, m, v).")
+
+    @wrapper(name)
+    def call(*args: Any, out: State | None = None, **kwargs: Any) -> State:
+        if out is not None:
+            if len(out) != 3:
+                raise TypeError(f"{name}: out must be the three tensors (var, m, v).")
+            kwargs |= zip(("var", "m", "v"), out, strict=True)
+        return getattr(torch.ops.npu, name)(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = name
+    return operator(
+        f"{name}.out({arguments}, *, Tensor(a!) var, Tensor(b!) m, Tensor(c!) v)"
+        " -> (Tensor(a!), Tensor(b!), Tensor(c!))"
+    )
+
+
+def _check(grad: Tensor, var: Tensor, m: Tensor, v: Tensor) -> None:
+    for name, tensor in ("grad", grad), ("m", m), ("v", v):
+        checks.require_shape(name, tensor, var.shape)
+    checks.limit_same_dtype(checks.OLDER_FLOATS, var=var, grad=grad, m=m, v=v)
+
+
+def _average(old: Tensor, new: Tensor, beta: float) -> Tensor:
+    return beta * wide(old) + (1 - beta) * new
+
+
+@_optimizer_step(
+    "npu_apply_adam",
+    "Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2, "
+    "Scalar epsilon, Tensor grad, bool? use_locking, bool? use_nesterov",
+    "(Tensor, Tensor, Tensor)",
+)
+def apply_adam(
+    power1: float, power2: float, lr: float, beta1: float, beta2: float, epsilon: float,
+    grad: Tensor, _locking: bool | None, nesterov: bool | None, var: Tensor, m: Tensor, v: Tensor,
+) -> State:  # fmt: skip
+    _check(grad, var, m, v)
+    grad = wide(grad)
+    mean, square = _average(m, grad, beta1), _average(v, grad.square(), beta2)
+    direction = _average(mean, grad, beta1) if nesterov else mean
+    rate = lr * math.sqrt(1 - power2) if power2 <= 1 else math.nan
+    step = rate * direction / (square.sqrt() + epsilon) / (1 - power1)
+    return var.copy_(var - step), m.copy_(mean), v.copy_(square)
+
+
+@_optimizer_step(
+    "npu_bert_apply_adam",
+    "Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, Scalar max_grad_norm, "
+    "Scalar global_grad_norm, Scalar weight_decay, Scalar? step_size=None, int adam_mode=0",
+    "(Tensor var, Tensor m, Tensor v)",
+)
+def bert_apply_adam(
+    lr: float, beta1: float, beta2: float, epsilon: float, grad: Tensor, max_norm: float,
+    norm: float, decay: float, step_size: float | None, mode: int,
+    var: Tensor, m: Tensor, v: Tensor,
+) -> State:  # fmt: skip
+    """No bias correction. Mode 0 may clip the gradient's norm to 1; mode 1 takes a `step_size`."""
+    _check(grad, var, m, v)
+    checks.require_choice("adam_mode", mode, (0, 1))
+    clips = mode == 0 and max_norm > 0 and 1 < norm < math.inf
+    grad = wide(grad) / norm if clips else wide(grad)
+    mean, square = _average(m, grad, beta1), _average(v, grad.square(), beta2)
+    rate = lr if mode == 0 or step_size is None else step_size
+    step = rate * mean / (square.sqrt() + epsilon) + lr * decay * wide(var)
+    return var.copy_(var - step), m.copy_(mean), v.copy_(square)
+
+
+@_optimizer_step(
+    "npu_apply_adam_w",
+    "Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, "
+    "Scalar beta2, Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, "
+    "bool? maximize",
+    "(Tensor, Tensor, Tensor)",
+)
+def apply_adam_w(
+    beta1_power: float, beta2_power: float, lr: float, weight_decay: float, beta1: float,
+    beta2: float, epsilon: float, grad: Tensor, least_v: Tensor | None, amsgrad: bool | None,
+    maximize: bool | None, var: Tensor, m: Tensor, v: Tensor,
+) -> State:  # fmt: skip
+    """The powers are those of the step before, so they are 1 at the first step."""
+    for name, tensor in ("grad", grad), ("m", m), ("v", v), ("max_grad_norm", least_v):
+        checks.require_shape(name, tensor, var.shape)
+    checks.require(least_v is not None or not amsgrad, "amsgrad needs max_grad_norm.")
+    checks.limit_same_dtype(checks.FLOATS, var=var, m=m, v=v, grad=grad, max_grad_norm=least_v)
+    checks.limit(not amsgrad, "amsgrad must be False")
+    grad = -wide(grad) if maximize else wide(grad)
+    new_m = (wide(m) * beta1).add_(grad, alpha=1 - beta1)
+    new_v = (wide(v) * beta2).addcmul_(grad, grad, value=1 - beta2)
+    if amsgrad and least_v is not None:
+        new_v = new_v.maximum(least_v)
+    denominator = (new_v / (1 - beta2_power * beta2)).sqrt_().add_(epsilon)
+    step = (new_m / (1 - beta1_power * beta1)).div_(denominator)
+    var.copy_((wide(var) * (1 - lr * weight_decay)).sub_(step, alpha=lr))
+    return var, m.copy_(new_m), v.copy_(new_v)

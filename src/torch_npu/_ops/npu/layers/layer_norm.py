@@ -1,0 +1,134 @@
+"""Layer normalisation, alone and of a residual sum."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+from torch_npu._ops.npu.layers.rms_norm import normalised_dims
+
+
+def _normalise(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    """The result, the mean and the reciprocal standard deviation of a wide x."""
+    normalised_dims(x, gamma)
+    checks.require_shape("beta", beta, gamma.shape)
+    checks.limit_same_dtype(checks.FLOATS, gamma=gamma, beta=beta)
+    return torch.native_layer_norm(x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype), epsilon)
+
+
+def _backward(
+    dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor
+) -> tuple[Tensor, ...]:
+    """The unrounded gradients of a wide x, of gamma and of beta."""
+    dims = normalised_dims(x, gamma)
+    rows = x.shape[: dims[0]]
+    kept = (*rows, *[1] * len(dims))
+    checks.require_shape("dy", dy, x.shape)
+    for name, statistic in ("mean", mean), ("rstd", rstd):
+        checks.require_shape(name, statistic, kept, (*rows, 1))
+    checks.limit_dtype([torch.float32], mean=mean, rstd=rstd)
+    rstd, dy = rstd.reshape(kept), wide(dy)
+    unit, scaled = (x - mean.reshape(kept)) * rstd, dy * gamma
+    dx = scaled - scaled.mean(dims, keepdim=True) - unit * (scaled * unit).mean(dims, keepdim=True)
+    return dx * rstd, (dy * unit).sum_to_size(gamma.shape), dy.sum_to_size(gamma.shape)
+
+
+def _add_layer_norm_gradient(call: Call, dy: Tensor, dsum: Tensor) -> dict[str, Tensor]:
+    _, mean, rstd, _ = call.results
+    backward = torch.ops.npu.npu_add_layer_norm_backward
+    return named("x1 x2 gamma beta", backward(dy, call.x1, call.x2, rstd, mean, call.gamma, dsum))
+
+
+@operator(
+    "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05, "
+    "bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    gradient=Gradient(_add_layer_norm_gradient, outputs=[0, 3], saved_results=[1, 2]),
+)
+def add_layer_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional_output: bool
+) -> tuple[Tensor, ...]:
+    """The sum is always returned. Without `additional_output`, the chip leaves it unwritten."""
+    checks.require_shape("x2", x2, x1.shape)
+    checks.limit_dtype(checks.FLOATS, x1=x1, x2=x2)
+    dtype, total = torch.promote_types(x1.dtype, x2.dtype), wide(x1) + x2
+    y, mean, rstd = _normalise(total, gamma, beta, epsilon)
+    rows = (*x1.shape[: x1.dim() - gamma.dim()], 1)
+    return y.to(dtype), mean.reshape(rows), rstd.reshape(rows), total.to(dtype)
+
+
+@operator(
+    "npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, Tensor mean, "
+    "Tensor gamma, Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def add_layer_norm_backward(
+    dy: Tensor | None, x1: Tensor, x2: Tensor, rstd: Tensor, mean: Tensor, gamma: Tensor,
+    dsum: Tensor | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    checks.require_shape("x2", x2, x1.shape)
+    checks.require_shape("dsum_opt", dsum, x1.shape)
+    checks.limit_dtype(checks.FLOATS, dy_opt=dy, x1=x1, x2=x2, gamma=gamma, dsum_opt=dsum)
+    dy = torch.zeros_like(x1) if dy is None else dy
+    dx, dgamma, dbeta = _backward(dy, wide(x1) + x2, gamma, mean, rstd)
+    dx = dx if dsum is None else dx + dsum
+    return dx.to(x1.dtype), dx.to(x2.dtype), dgamma, dbeta
+
+
+def _deep_norm_gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    mean, rstd, _ = call.results
+    backward = torch.ops.npu.npu_deep_norm_backward
+    grads = backward(dy, call.x, call.gx, call.gamma, mean, rstd, call.alpha)
+    return named("x gx beta gamma", grads)
+
+
+def _deep_sum(x: Tensor, gx: Tensor, gamma: Tensor, alpha: float) -> Tensor:
+    checks.require_shape("gx", gx, x.shape)
+    checks.limit_same_dtype(checks.FLOATS, x=x, gx=gx, gamma=gamma)
+    checks.limit_rank("x", x, *range(2, 9))
+    return wide(x) * alpha + gx
+
+
+@operator(
+    "npu_deep_norm(Tensor x, Tensor gx, Tensor beta, Tensor gamma, float alpha=0.3, "
+    "float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
+    gradient=Gradient(_deep_norm_gradient, outputs=[2], saved_results=[0, 1]),
+)
+def deep_norm(
+    x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float, epsilon: float
+) -> tuple[Tensor, ...]:
+    y, mean, rstd = _normalise(_deep_sum(x, gx, gamma, alpha), gamma, beta, epsilon)
+    return mean, rstd, y.to(x.dtype)
+
+
+@operator(
+    "npu_deep_norm_backward(Tensor dy, Tensor x, Tensor gx, Tensor gamma, Tensor mean, "
+    "Tensor rstd, float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def deep_norm_backward(
+    dy: Tensor, x: Tensor, gx: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor, alpha: float
+) -> tuple[Tensor, ...]:
+    dsum, dgamma, dbeta = _backward(dy, _deep_sum(x, gx, gamma, alpha), gamma, mean, rstd)
+    return (dsum * alpha).to(x.dtype), dsum.to(gx.dtype), dbeta, dgamma
+
+
+@operator(
+    "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, "
+    "Tensor? bias=None, float eps=1e-05) -> Tensor"
+)
+def layer_norm_eval(
+    x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    checks.require(
+        shape and list(x.shape[-len(shape) :]) == shape,
+        f"normalized_shape is {shape}, but it must be the last sizes of the input's shape, "
+        f"{tuple(x.shape)}.",
+    )
+    for name, parameter in ("weight", weight), ("bias", bias):
+        checks.require_shape(name, parameter, shape, [math.prod(shape)])
+    checks.limit_dtype(checks.FLOATS, input=x, weight=weight, bias=bias)
+    widened = wide(x)
+    weight, bias = (p if p is None else p.to(widened.dtype).reshape(shape) for p in (weight, bias))
+    return torch.layer_norm(widened, shape, weight, bias, eps).to(x.dtype)

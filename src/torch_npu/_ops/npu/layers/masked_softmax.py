@@ -1,0 +1,100 @@
+"""Softmax over attention scores that the caller has already computed."""
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+
+_MASKED_SCORE = -10000.0  # so a row that is masked throughout comes out uniform
+
+
+def _softmax_backward(dy: Tensor, y: Tensor) -> Tensor:
+    return torch._softmax_backward_data(dy, y.to(dy.dtype), -1, dy.dtype)
+
+
+def _check_masked(name: str, x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> None:
+    checks.require(not fixed_triu_mask, "fixed_triu_mask is reserved, and must be False.")
+    checks.require_broadcast("mask", mask, x.shape)
+    checks.limit_dtype(checks.FLOATS, **{name: x})
+    checks.limit_dtype([torch.bool], mask=mask)
+    checks.limit_rank(name, x, 4)
+    for size in x.shape[-2:]:
+        checks.limit_range(f"one of the last two sizes of {name}", size, 32, 4096)
+        checks.limit_multiple(f"one of the last two sizes of {name}", size, 32)
+
+
+def _gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    backward = torch.ops.npu.npu_scaled_masked_softmax_backward
+    return {"x": backward(dy, call.results[0], call.mask, call.scale, call.fixed_triu_mask)}
+
+
+@operator(
+    "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False)"
+    " -> Tensor",
+    gradient=Gradient(_gradient, saved_results=[0], shape_only=["x"]),
+)
+def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
+    _check_masked("x", x, mask, fixed_triu_mask)
+    return (wide(x) * scale).masked_fill_(mask.bool(), _MASKED_SCORE).softmax(-1).to(x.dtype)
+
+
+@operator(
+    "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar scale, "
+    "bool fixed_triu_mask) -> Tensor"
+)
+def scaled_masked_softmax_backward(
+    dy: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
+) -> Tensor:
+    _check_masked("y", y, mask, fixed_triu_mask)
+    checks.require_shape("y_grad", dy, y.shape)
+    return _softmax_backward(wide(dy), y).mul_(scale).masked_fill_(mask.bool(), 0).to(dy.dtype)
+
+
+@operator(
+    "npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, Tensor relative_pos_bias, "
+    "float scale_value=1.0, int inner_precision_mode=0) -> Tensor"
+)
+def masked_softmax_with_rel_pos_bias(
+    x: Tensor, mask: Tensor | None, bias: Tensor, scale: float, inner_precision_mode: int
+) -> Tensor:
+    """x is (batch, window, head, S1, S2), or has the first two merged. The mask is additive."""
+    checks.require_rank("x", x, 4, 5)
+    heads, *area = x.shape[-3:]
+    checks.require_shape("relative_pos_bias", bias, *([*[1] * n, heads, *area] for n in range(3)))
+    checks.limit_same_dtype(checks.FLOATS, x=x, atten_mask=mask, relative_pos_bias=bias)
+    scores = wide(x) * scale + bias.reshape(heads, *area)
+    if mask is not None:
+        w = x.shape[1] if x.dim() == 5 else None
+        checks.require_shape("atten_mask", mask, (w, *area), (w, 1, *area), (1, w, 1, *area))
+        windows = mask.shape[1 if mask.dim() == 5 else 0]
+        scores = scores.flatten(0, -4)
+        checks.require(
+            windows > 0 and scores.shape[0] % windows == 0,
+            f"atten_mask has {windows} windows, which must divide x's first size, {x.shape[0]}.",
+        )
+        scores = scores.unflatten(0, (-1, windows)) + mask.reshape(windows, 1, *area)
+    return scores.softmax(-1).reshape(x.shape).to(x.dtype)
+
+
+@operator("npu_attn_softmax_(Tensor(a!) self) -> Tensor(a!)")
+def attn_softmax_(x: Tensor) -> Tensor:
+    checks.limit_dtype(checks.FLOATS, self=x)
+    return x.copy_(wide(x).softmax(-1))
+
+
+@operator(
+    "npu_attn_softmax_backward_(Tensor(a!) self, Tensor grad_output, Tensor values) -> Tensor(a!)"
+)
+def attn_softmax_backward_(y: Tensor, dout: Tensor, values: Tensor) -> Tensor:
+    """Replace the probabilities y by the gradient of their scores, given that of `y @ values`."""
+    checks.require(
+        min(y.dim(), dout.dim(), values.dim()) >= 2, "each tensor needs at least 2 dimensions."
+    )
+    checks.require_shape("grad_output", dout, (*y.shape[:-1], values.shape[-1]))
+    checks.require_broadcast("values", values, (*y.shape[:-2], y.shape[-1], values.shape[-1]))
+    checks.require_shape("values", values, (*values.shape[:-2], y.shape[-1], None))
+    checks.limit_same_dtype(checks.FLOATS, self=y, grad_output=dout, values=values)
+    return y.copy_(_softmax_backward(wide(dout) @ wide(values).mT, y))

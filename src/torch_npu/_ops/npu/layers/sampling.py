@@ -1,0 +1,144 @@
+"""Choosing the next token, and preparing the next decoding step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+
+_LARGEST_K = 1024
+_SEEDS = "q as the seeds of post_sample='multiNomial'"
+
+
+@operator("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor")
+def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
+    checks.require_rank("logits", logits, 2)
+    checks.require(p is not None or k is not None, "p or k must be given.")
+    checks.require_shape("p", p, logits.shape[:1])
+    checks.require_shape("k", k, logits.shape[:1])
+    checks.limit_same_dtype(checks.FLOATS, logits=logits, p=p)
+    checks.limit_dtype([torch.int32], k=k)
+    if not checks.has_values(logits) or logits.numel() == 0:
+        return torch.empty_like(logits)
+    values, order = logits.sort(stable=True)
+    if k is not None:
+        checks.require_indices("k", k, 1, logits.shape[1] + 1)
+        checks.limit_range("the largest value in k", int(k.max()), 1, _LARGEST_K)
+        threshold = values.gather(1, logits.shape[1] - k[:, None].long())
+        values.masked_fill_(values < threshold, -torch.inf)
+    if p is not None:
+        dropped = wide(values).softmax(1).cumsum(1) <= 1 - wide(p)[:, None]
+        dropped[:, -1] = False
+        values.masked_fill_(dropped, -torch.inf)
+    return torch.empty_like(logits).scatter_(1, order, values)
+
+
+@operator(
+    "npu_top_k_top_p_sample(Tensor logits, Tensor top_k, Tensor top_p, Tensor? q=None, "
+    "float? eps=1e-8, bool? is_need_logits=False, int? top_k_guess=32, Tensor? min_ps=None, "
+    "int? ks_max=1024, bool? input_is_logits=True, str? post_sample='qSample', "
+    "Generator? generator=None) -> (Tensor, Tensor)",
+    random=True,
+    missing=_SEEDS,
+)
+def top_k_top_p_sample(
+    logits: Tensor, top_k: Tensor, top_p: Tensor, q: Tensor | None, **given: Any
+) -> tuple[Tensor, Tensor]:
+    method, min_ps = given["post_sample"] or "qSample", given["min_ps"]
+    checks.require_choice("post_sample", method, ("qSample", "multiNomial", "None"))
+    if method == "multiNomial" and q is not None:
+        checks.absent(_SEEDS)
+    q = q if method == "qSample" else None
+    checks.require_rank("logits", logits, 2)
+    checks.require(logits.numel() > 0, "logits must not be empty.")
+    batch, vocabulary = logits.shape
+    for name, tensor in {"top_k": top_k, "top_p": top_p, "min_ps": min_ps}.items():
+        checks.require_shape(name, tensor, (batch,), (batch, 1))
+    checks.require_shape("q", q, logits.shape)
+    checks.limit_same_dtype(checks.FLOATS, logits=logits, top_p=top_p, min_ps=min_ps)
+    checks.limit_dtype([torch.int32], top_k=top_k)
+    checks.limit_dtype([torch.float32], q=q)
+    largest_k = _LARGEST_K if given["ks_max"] is None else given["ks_max"]
+    checks.require(largest_k > 0, f"ks_max is {largest_k}, but it must be positive.")
+    are_logits = given["input_is_logits"] is not False
+    filler = -torch.inf if are_logits else 0
+
+    # From here on, each row is sorted from the likeliest token down.
+    values, tokens = wide(logits).sort(descending=True, stable=True)
+    ranks = torch.arange(vocabulary, device=logits.device)
+    k, p = top_k.reshape(-1, 1), wide(top_p).reshape(-1, 1)
+    min_p = p.new_zeros(p.shape) if min_ps is None else min_ps.reshape(-1, 1)
+    uses_k = (k >= 1) & (k <= min(-(-largest_k // 8) * 8, _LARGEST_K)) & (k <= vocabulary)
+    kept = ~uses_k | (ranks < k)
+    weights = values.masked_fill(~kept, filler)
+    weights = weights.softmax(1) if are_logits else weights
+    kept &= (p >= 1) | ((p > 0) & (weights.cumsum(1) - weights < p))
+    kept &= (min_p <= 0) | ((min_p < 1) & (weights >= weights[:, :1] * min_p))
+    kept |= ranks == 0
+    filtered = torch.zeros_like(values)
+    if given["is_need_logits"]:
+        filtered = filtered.scatter(1, tokens, values.masked_fill(~kept, filler))
+
+    # The chip pairs random numbers with the survivors in turn. They stay in the vocabulary's order
+    # in rows that it had no need to sort.
+    order = ranks.where(uses_k | (p < 1), tokens).masked_fill(~kept, vocabulary).argsort()
+    weights, tokens = weights.masked_fill(~kept, 0).gather(1, order), tokens.gather(1, order)
+    if q is not None:
+        weights = weights / (q.abs() + (1e-8 if given["eps"] is None else given["eps"]))
+    if method == "multiNomial":
+        chosen = torch.multinomial(weights, 1, True, generator=given["generator"])
+    else:
+        chosen = weights.nan_to_num(0).argmax(1, keepdim=True)
+    return tokens.gather(1, chosen)[:, 0], filtered
+
+
+@operator(
+    "npu_advance_step_flashattn(Tensor(a!) input_tokens, Tensor sampled_token_ids, "
+    "Tensor(b!) input_positions, Tensor(c!) seq_lens, Tensor(d!) slot_mapping, "
+    "Tensor block_tables, int num_seqs, int num_queries, int block_size, *, "
+    "Tensor? spec_token=None, Tensor? accepted_num=None) -> ()"
+)
+def advance_step(*, num_seqs: int, num_queries: int, block_size: int, **given: Any) -> None:
+    drafts, accepted = given["spec_token"], given["accepted_num"]
+    sampled, tables = given["sampled_token_ids"], given["block_tables"]
+    checks.require(
+        0 < num_queries <= num_seqs and block_size > 0,
+        "num_queries must be from 1 to num_seqs, and block_size must be positive.",
+    )
+    checks.require(
+        (drafts is None) == (accepted is None), "spec_token and accepted_num go together."
+    )
+    checks.require_shape("spec_token", drafts, (num_seqs, None))
+    checks.require_shape("accepted_num", accepted, (num_seqs,))
+    each = 1 if drafts is None else 1 + drafts.shape[1]
+    checks.require_shape("sampled_token_ids", sampled, (num_queries, each))
+    checks.require_shape("block_tables", tables, (num_seqs, None))
+    names = ("input_tokens", "input_positions", "seq_lens", "slot_mapping")
+    for name in names:
+        checks.require_shape(name, given[name], (num_seqs * each,))
+    checks.limit_dtype([torch.int64], **given)
+    if drafts is None:
+        checks.limit(num_seqs > num_queries, "without spec_token, num_seqs must exceed num_queries")
+    else:
+        checks.require(num_seqs == num_queries, "with spec_token, num_queries must be num_seqs.")
+    if not checks.has_values(sampled):
+        return
+
+    tokens, positions, lengths, slots = (given[name].view(num_seqs, each) for name in names)
+    new = lengths[:num_queries].clone() if drafts is None else positions + accepted[:, None] + 1
+    checks.require_indices("the new input_positions", new, 0, tables.shape[1] * block_size)
+    if drafts is None:
+        # As documented, the chip adds a row's offset to the first row's block number.
+        rows = torch.arange(num_queries, device=tables.device)[:, None]
+        blocks = tables[0][new // block_size] + rows * tables.shape[1]
+        tokens[:num_queries] = sampled
+    else:
+        blocks = tables.gather(1, new // block_size)
+        last_valid = (sampled >= 0).cumprod(1).sum(1, keepdim=True).sub(1).clamp(min=0)
+        tokens.copy_(torch.cat([sampled.gather(1, last_valid), drafts], 1))
+    positions[:num_queries], lengths[:num_queries] = new, new + 1
+    slots[:num_queries] = blocks * block_size + new % block_size
+    tokens[num_queries:], positions[num_queries:], slots[num_queries:] = 0, 0, -1

@@ -1,0 +1,1 @@
+"""Older operators, most of which PyTorch's own have replaced."""

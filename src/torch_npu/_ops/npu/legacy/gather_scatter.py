@@ -1,0 +1,185 @@
+"""Reads and writes by index. The chip does not check indices; here one out of range is an error."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+
+_UPDATE = "Tensor indices, Tensor updates"
+_LIST_UPDATE = f"{_UPDATE}, Tensor? mask=None, str reduce='update', int axis=-2"
+
+
+def _gather_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
+    backward = torch.ops.npu.npu_gather_sparse_index_backward
+    return {"input": backward(grad, call.input.shape, call.index)}
+
+
+@operator(
+    "npu_gather_sparse_index(Tensor input, Tensor index) -> Tensor",
+    gradient=Gradient(_gather_gradient, shape_only=["input"]),
+)
+def gather_rows(x: Tensor, index: Tensor) -> Tensor:
+    checks.require(x.dim() > 0, "input must have at least one dimension.")
+    checks.limit_dtype(checks.INDICES, index=index)
+    checks.limit_rank("index", index, *range(8))
+    checks.limit_range("the rank of the result", index.dim() + x.dim() - 1, 0, 8)
+    checks.require_indices("index", index, 0, x.shape[0])
+    return x.index_select(0, index.flatten().long()).reshape((*index.shape, *x.shape[1:]))
+
+
+@operator(
+    "npu_gather_sparse_index_backward(Tensor grad, SymInt[] self_sizes, Tensor index) -> Tensor"
+)
+def gather_rows_backward(grad: Tensor, sizes: Sequence[int], index: Tensor) -> Tensor:
+    checks.require_shape("grad", grad, (*index.shape, *sizes[1:]))
+    rows = (grad if grad.is_complex() else wide(grad)).reshape(index.numel(), *sizes[1:])
+    return rows.new_zeros(sizes).index_add(0, index.flatten().long(), rows).to(grad.dtype)
+
+
+@operator("npu_scatter(Tensor self, Tensor indices, Tensor updates, int dim) -> Tensor")
+def scatter(x: Tensor, indices: Tensor, updates: Tensor, dim: int) -> Tensor:
+    """Write one element along `dim` for each place in the other dimensions."""
+    dim = checks.require_dim("dim", dim, x)
+    others = (*x.shape[:dim], *x.shape[dim + 1 :])
+    checks.require_shape("indices", indices, others, others or (1,))
+    checks.require_shape("updates", updates, indices.shape)
+    checks.limit_dtype(checks.INDICES, indices=indices)
+    checks.limit_dtype([x.dtype], updates=updates)
+    checks.require_indices("indices", indices, 0, x.shape[dim])
+    indices, updates = (t.reshape(others).unsqueeze(dim) for t in (indices, updates))
+    return x.scatter(dim, indices.long(), updates.to(x.dtype))
+
+
+@operator(f"npu_scatter_nd_update_(Tensor(a!) self, {_UPDATE}) -> Tensor(a!)")
+def scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    checks.require(
+        indices.dim() >= 1 and 1 <= indices.shape[-1] <= x.dim(),
+        f"indices has shape {tuple(indices.shape)}, but its last size must be from 1 to {x.dim()}.",
+    )
+    checks.require_shape("updates", updates, (*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
+    checks.limit_rank("self", x, *range(1, 9))
+    checks.limit_rank("indices", indices, *range(2, 9))
+    checks.limit_dtype(checks.INDICES, indices=indices)
+    allowed = (*checks.FLOATS, torch.bool, torch.int64, torch.int8)
+    checks.limit_same_dtype(allowed, self=x, updates=updates)
+    columns = indices.long().unbind(-1)
+    for dim, column in enumerate(columns):
+        checks.require_indices(f"indices[..., {dim}]", column, 0, x.shape[dim])
+    return x.index_put_(columns, updates.to(x.dtype))
+
+
+@operator(f"npu_scatter_nd_update(Tensor self, {_UPDATE}) -> Tensor")
+def scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return scatter_nd_update_(x.clone(), indices, updates)
+
+
+def write_spans(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """Write each of `updates` into a batch entry of x, from a start along `axis`.
+
+    `indices` holds a start for each entry, or a (batch entry, start) row for each update.
+    """
+    axis = checks.require_dim("axis", axis, x)
+    checks.require(axis > 0, "axis must not be the first dimension, which is the batch.")
+    checks.require_shape("updates", updates, (None, *x.shape[1:axis], None, *x.shape[axis + 1 :]))
+    count, length = updates.shape[0], updates.shape[axis]
+    checks.require_shape("indices", indices, (count,), (count, 2), () if count == 1 else (count,))
+    checks.require(
+        length <= x.shape[axis] and (indices.dim() == 2 or count <= x.shape[0]),
+        f"updates has shape {tuple(updates.shape)}, which does not fit into {tuple(x.shape)}.",
+    )
+    checks.limit_dtype(checks.INDICES, indices=indices)
+    if indices.dim() == 2:
+        entries, starts = indices.long().unbind(1)
+        checks.require_indices("indices[:, 0]", entries, 0, x.shape[0])
+    else:
+        entries, starts = torch.arange(count, device=x.device), indices.long().reshape(count)
+    checks.require_indices("indices", starts, 0, x.shape[axis] - length + 1)
+    places = starts[:, None] + torch.arange(length, device=x.device)
+    x.movedim(axis, 1).index_put_((entries[:, None], places), updates.movedim(axis, 1).to(x.dtype))
+    return x
+
+
+@operator(f"scatter_update_(Tensor(a!) self, {_UPDATE}, int axis) -> Tensor(a!)")
+def scatter_update_(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    checks.limit_rank("self", x, *range(2, 9))
+    checks.limit_same_dtype((*checks.FLOATS, torch.int8, torch.int32), self=x, updates=updates)
+    checks.limit(x.numel() > 0 and updates.numel() > 0, "self and updates must not be empty")
+    return write_spans(x, indices, updates, axis)
+
+
+@operator(f"scatter_update(Tensor self, {_UPDATE}, int axis) -> Tensor")
+def scatter_update(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    return scatter_update_(x.clone(), indices, updates, axis)
+
+
+@operator(f"npu_scatter_list_(Tensor(a!)[] self, {_LIST_UPDATE}) -> ()")
+def scatter_list_(
+    xs: list[Tensor], indices: Tensor, updates: Tensor, mask: Tensor | None, reduce: str, axis: int
+) -> None:
+    """Like `scatter_update_` with the batch as a list. A row of `indices` is (start, length)."""
+    checks.require_choice("reduce", reduce, ["update"])
+    axis = checks.require_dim("axis", axis, updates) - 1
+    checks.require(axis >= 0, "axis must not be the first dimension of updates.")
+    checks.require_shape("indices", indices, (len(xs),), (len(xs), 2))
+    checks.require_shape("mask", mask, (len(xs),))
+    checks.limit_dtype(checks.INDICES, indices=indices)
+    checks.limit_dtype([torch.uint8], mask=mask)
+    for x in xs:
+        checks.require_shape(
+            "updates", updates, (len(xs), *x.shape[:axis], None, *x.shape[axis + 1 :])
+        )
+        checks.limit_dtype([x.dtype], updates=updates)
+    for i, x in enumerate(xs if checks.has_values(indices) else []):
+        if mask is None or mask[i]:
+            room = updates.shape[axis + 1]
+            start, length = indices[i].tolist() if indices.dim() == 2 else (int(indices[i]), room)
+            checks.require(
+                0 <= length <= room and 0 <= start <= x.shape[axis] - length,
+                f"indices[{i}] asks for {length} elements from {start}, which do not fit.",
+            )
+            x.narrow(axis, start, length).copy_(updates[i].narrow(axis, 0, length))
+
+
+@operator(f"npu_scatter_list(Tensor[] self, {_LIST_UPDATE}) -> Tensor[]")
+def scatter_list(xs: list[Tensor], *rest: Any) -> list[Tensor]:
+    xs = [x.clone() for x in xs]
+    scatter_list_(xs, *rest)
+    return xs
+
+
+@operator(
+    "npu_masked_fill_range(Tensor self, Tensor start, Tensor end, Tensor value, int axis=-1)"
+    " -> Tensor"
+)
+def masked_fill_range(x: Tensor, start: Tensor, end: Tensor, value: Tensor, axis: int) -> Tensor:
+    """For each value in turn, fill a range along `axis` in each entry of the batch."""
+    axis = checks.require_dim("axis", axis, x)
+    checks.require_shape("start", start, (None, x.shape[0] if axis else None), (None, 1))
+    checks.require_shape("end", end, start.shape)
+    checks.require_shape("value", value, start.shape[:1])
+    checks.limit_same_dtype((*checks.OLDER_FLOATS, torch.int32, torch.int8), self=x, value=value)
+    places = torch.arange(x.shape[axis], device=x.device)
+    for low, high, fill in zip(start[..., None], end[..., None], value.to(x.dtype), strict=True):
+        inside = (places >= low) & (places < high)
+        shape = [inside.shape[0], *[1] * (x.dim() - 1)]
+        shape[axis] = x.shape[axis]
+        x = torch.where((inside if axis else inside.any(0)).reshape(shape), fill, x)
+    return x
+
+
+@operator(
+    "npu_one_hot(Tensor self, int num_classes=-1, int depth=1, Scalar on_value=1, "
+    "Scalar off_value=0) -> Tensor"
+)
+def one_hot(indices: Tensor, axis: int, depth: int, on: float, off: float) -> Tensor:
+    """Despite its name, `num_classes` is where the new dimension goes."""
+    checks.require_choice("num_classes", axis, range(-1, indices.dim() + 1))
+    checks.require(depth >= 0, f"depth is {depth}, but it must not be negative.")
+    hot = indices.long()[..., None] == torch.arange(depth, device=indices.device)
+    return torch.full_like(hot, off, dtype=torch.float32).masked_fill(hot, on).movedim(-1, axis)

@@ -1,0 +1,40 @@
+"""Cross-entropy against a distribution of labels."""
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+
+
+def _check(x: Tensor, labels: Tensor) -> None:
+    checks.require_rank("self", x, 2)
+    checks.require_shape("labels", labels, x.shape)
+    checks.limit_same_dtype(checks.FLOATS, self=x, labels=labels)
+
+
+def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
+    backward = torch.ops.npu.npu_softmax_cross_entropy_with_logits_backward
+    return {"self": backward(grad, call.self, call.labels)}
+
+
+@operator(
+    "npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
+    gradient=Gradient(_gradient),
+)
+def cross_entropy(x: Tensor, labels: Tensor) -> Tensor:
+    _check(x, labels)
+    return -(wide(x).log_softmax(1) * labels).sum(1).to(x.dtype)
+
+
+@operator(
+    "npu_softmax_cross_entropy_with_logits_backward(Tensor grad, Tensor self, Tensor labels)"
+    " -> Tensor"
+)
+def cross_entropy_backward(grad: Tensor, x: Tensor, labels: Tensor) -> Tensor:
+    """As on the chip, this takes each row of labels to sum to 1."""
+    _check(x, labels)
+    checks.require_shape("grad", grad, x.shape[:1])
+    return ((wide(x).softmax(1) - labels) * grad[:, None]).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Quantisation, and the products and layers that work on integers."""

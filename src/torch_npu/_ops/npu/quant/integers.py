@@ -1,0 +1,198 @@
+"""The arithmetic of quantisation: rounding, 4-bit packing, packed scales and exact products."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.dtype_codes import INT4
+from torch_npu._ops.define.precision import wide
+
+SCALE_DTYPES = (torch.float32, torch.bfloat16)
+PACKED_SCALES = (torch.int64, torch.uint64)
+INT8_OR_INT4 = (torch.int8, INT4)
+
+# A sum of this many products of int8 values stays within float32's 24 bits.
+_EXACT_TERMS = 1024
+
+# A packed scale is a float32's leading 19 bits, a 9-bit offset at bit 37, and a flag at bit 46.
+_DROPPED_BITS = 13
+_OFFSET_SHIFT = 37
+_SIGNED_FLAG = 1 << 46
+
+
+def bounds(dtype: torch.dtype) -> tuple[int, int]:
+    return (-8, 7) if dtype == INT4 else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def quantise(
+    values: Tensor, dtype: torch.dtype = torch.int8, container: torch.dtype = torch.int32
+) -> Tensor:
+    """Round to even and saturate; NaN gives 0. Four-bit results are packed into `container`."""
+    low, high = bounds(dtype)
+    rounded = values.nan_to_num(0.0).round().clamp(low, high)
+    if dtype == INT4:
+        return pack_int4(rounded, container)
+    if dtype == torch.int32:  # float32 rounds its upper bound up
+        rounded = rounded.long().clamp(low, high)
+    return rounded.to(dtype)
+
+
+def quantise_rows(values: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
+    """Scale each row to the dtype's range. Returns the integers and the scales that undo it."""
+    scale = row_peaks(values) / bounds(dtype)[1]
+    return quantise(values / scale.unsqueeze(-1), dtype), scale.float()
+
+
+def row_peaks(values: Tensor) -> Tensor:
+    checks.require(values.shape[-1] > 0, "the rows to quantise are empty, so they have no scale.")
+    return values.abs().amax(-1)
+
+
+def affine(values: Tensor, scale: Tensor | None, offset: Tensor | None, divide: bool) -> Tensor:
+    """`values * scale + offset`, or `values / scale + offset`."""
+    values = wide(values)
+    if scale is not None:
+        values = values / scale if divide else values * scale
+    return values if offset is None else values + offset
+
+
+def pack_int4(values: Tensor, container: torch.dtype = torch.int32) -> Tensor:
+    """Pack along the last dimension, with the first value in the lowest bits."""
+    count, size = 2 * container.itemsize, values.shape[-1]
+    checks.require(
+        size % count == 0, f"int4 needs a last dimension that is a multiple of {count}, not {size}."
+    )
+    shifts = torch.arange(0, 4 * count, 4, dtype=container, device=values.device)
+    nibbles = values.to(container).unflatten(-1, (size // count, count)) & 15
+    return (nibbles << shifts).sum(-1, dtype=container)
+
+
+def unpack_int4(packed: Tensor) -> Tensor:
+    """int32 values as eight int4 values each, in int8. Other tensors are returned as they are."""
+    if packed.dtype != torch.int32:
+        return packed
+    shifts = torch.arange(28, -4, -4, dtype=torch.int32, device=packed.device)
+    return ((packed.unsqueeze(-1) << shifts) >> 28).to(torch.int8).flatten(-2)
+
+
+def unpacked_size(packed: Tensor) -> int:
+    """The last size of `unpack_int4(packed)`."""
+    return packed.shape[-1] * (8 if packed.dtype == torch.int32 else 1)
+
+
+def is_transposed(matrix: Tensor) -> bool:
+    return matrix.stride(-2) == 1 and matrix.stride(-1) == matrix.shape[-2]
+
+
+def weight_columns(name: str, weight: Tensor, k: int) -> int:
+    """Check that a weight, which may be packed, stands for a (k, n) matrix, and return n.
+
+    The packed dimension is the one that is contiguous in memory: n, or k in a transposed view.
+    """
+    rows = weight.shape[-2]
+    if weight.dtype == torch.int32 and is_transposed(weight) and rows * 8 == k:
+        return weight.shape[-1]
+    if weight.dtype == torch.int32 and is_transposed(weight) and min(weight.shape[-2:]) > 1:
+        rows *= 8
+    checks.require(
+        rows == k,
+        f"{name} has shape {tuple(weight.shape)}, which holds {rows} rows, but the input has {k} "
+        "columns.",
+    )
+    return unpacked_size(weight)
+
+
+def unpack_weight(weight: Tensor, k: int) -> Tensor:
+    """The (k, n) matrix of a weight that `weight_columns` has accepted."""
+    return unpack_int4(weight) if weight.shape[-2] == k else unpack_int4(weight.mT).mT
+
+
+def pack_scale(scale: Tensor, offset: Tensor | None, to_nearest: bool) -> Tensor:
+    bits = scale.float().contiguous().view(torch.int32).long() & 0xFFFFFFFF
+    if to_nearest:  # ties go to even
+        bits = bits + (1 << _DROPPED_BITS - 1) - 1 + (bits >> _DROPPED_BITS & 1)
+    packed = (bits >> _DROPPED_BITS << _DROPPED_BITS) & 0xFFFFFFFF | _SIGNED_FLAG
+    if offset is None:
+        return packed
+    return packed | (_nine_bits(offset).long() & 0x1FF) << _OFFSET_SHIFT
+
+
+def scale_values(scale: Tensor) -> Tensor:
+    """A scale in float32, whether or not it is packed."""
+    if scale.dtype not in PACKED_SCALES:
+        return wide(scale)
+    return scale.view(torch.int64).to(torch.int32).view(torch.float32)
+
+
+def requantise(scaled: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+    """Finish an int8 result: add `offset`, or else the one in a packed `scale`, as an integer."""
+    if offset is None and scale.dtype in PACKED_SCALES:
+        offset = ((scale.view(torch.int64) >> _OFFSET_SHIFT & 0x1FF) ^ 0x100) - 0x100
+    return quantise(scaled if offset is None else scaled.round() + _nine_bits(offset))
+
+
+def _nine_bits(offset: Tensor) -> Tensor:
+    return wide(offset).round().clamp(-256, 255)
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight` for values of int8's size, exactly, in int32.
+
+    PyTorch's integer matmul is far slower than its float32 one, and is missing on CUDA.
+    """
+    if not checks.has_values(x):
+        return (x.float() @ weight.float()).int()
+    pieces = zip(x.split(_EXACT_TERMS, -1), weight.split(_EXACT_TERMS, -2), strict=True)
+    return functools.reduce(Tensor.add_, ((a.float() @ b.float()).int() for a, b in pieces))
+
+
+def dequantise(
+    sums: Tensor, scale: Tensor | None, token_scale: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """Scale integer sums by column and by row. An integer bias comes first, a floating one last."""
+    if bias is not None and not bias.is_floating_point():
+        sums, bias = sums + bias, None
+    values = wide(sums) if scale is None else sums * scale_values(scale)
+    if token_scale is not None:
+        values = values * token_scale.unsqueeze(-1)
+    return values if bias is None else values + bias
+
+
+def scaled_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """`x @ (weight * scale)`, where each row of the scale serves an equal share of k."""
+    scales = torch.atleast_2d(scale_values(scale))
+    k, groups = x.shape[-1], scales.shape[0]
+    checks.require(
+        groups > 0 and k % groups == 0, f"the scale's {groups} groups must divide k, which is {k}."
+    )
+    x, weight = x.unflatten(-1, (groups, k // groups)), weight.unflatten(-2, (groups, k // groups))
+    total = product(x[:, 0], weight[0]) * scales[0]
+    for group in range(1, groups):
+        total += product(x[:, group], weight[group]) * scales[group]
+    return total
+
+
+def mixed_product(
+    x: Tensor, weight: Tensor, scale: Tensor, assist: Tensor | None, offset: Tensor | None = None
+) -> Tensor:
+    """The product of int8 inputs and int4 weights, as the chip takes it.
+
+    It splits each input into two signed nibbles, which together stand for `x - 8`. The caller's
+    `assist`, which should be `8 * (weight * scale).sum(0)`, makes up the difference.
+    """
+    total = scaled_product(x.to(torch.int16) - 8, weight, scale)
+    if assist is not None:
+        total = total + assist
+    return total if offset is None else total + x.sum(-1, keepdim=True) * offset
+
+
+def antiquantise(weight: Tensor, scale: Tensor, offset: Tensor | None, group_size: int) -> Tensor:
+    """`(weight + offset) * scale`. With a `group_size`, a row of each serves that many rows."""
+
+    def spread(values: Tensor) -> Tensor:
+        return values.repeat_interleave(group_size, 0)[: weight.shape[0]] if group_size else values
+
+    shifted = wide(weight) if offset is None else wide(weight) + spread(offset)
+    return shifted * spread(scale_values(scale))

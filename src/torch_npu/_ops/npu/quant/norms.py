@@ -1,0 +1,123 @@
+"""Root-mean-square normalisation with quantised results."""
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+from torch_npu._ops.npu.layers.rms_norm import normalise
+from torch_npu._ops.npu.quant import integers
+from torch_npu._ops.npu.quant.integers import INT8_OR_INT4
+
+
+def _add_and_normalise(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The unrounded normalised sum, and the rounded sum."""
+    checks.require_shape("x2", x2, x1.shape)
+    checks.require_shape("beta", beta, gamma.shape)
+    checks.limit_same_dtype(checks.HALVES, x1=x1, x2=x2, gamma=gamma, beta=beta)
+    total = wide(x1) + x2
+    y, _ = normalise(total, gamma, epsilon)
+    return y if beta is None else y + beta, total.to(x1.dtype)
+
+
+@operator(
+    "npu_rms_norm_quant(Tensor x, Tensor gamma, Tensor beta, Tensor scale, Tensor offset, "
+    "float epsilon=1e-06, *, int? dst_dtype=None) -> Tensor"
+)
+def rms_norm_quant(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    epsilon: float,
+    dst_dtype: int | None,
+) -> Tensor:
+    target = dtype_codes.decode("dst_dtype", dst_dtype, INT8_OR_INT4)
+    for name, weights in (("gamma", gamma), ("beta", beta)):
+        checks.require_shape(name, weights, x.shape[-1:], (1, *x.shape[-1:]))
+    checks.require_shape("scale", scale, (1,))
+    checks.require_shape("offset", offset, (1,))
+    checks.limit_same_dtype(checks.HALVES, x=x, gamma=gamma, beta=beta, scale=scale)
+    checks.limit_dtype([torch.int8], offset=offset)
+    y = normalise(x, gamma.flatten(), epsilon)[0] + beta.flatten()
+    # The vendor's Python manual multiplies by the scale, but CANN's manual and kernel divide.
+    return integers.quantise(integers.affine(y, scale, offset, divide=True), target)
+
+
+@operator(
+    "npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1, "
+    "Tensor? zero_points1, Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None, *, "
+    "int axis=-1, float epsilon=1e-06, bool div_mode=True, int? dst_type=None) "
+    "-> (Tensor, Tensor, Tensor)"
+)
+def add_rms_norm_quant(
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    scales1: Tensor,
+    zero_points1: Tensor | None,
+    beta: Tensor | None,
+    scales2: Tensor | None,
+    zero_points2: Tensor | None,
+    axis: int,
+    epsilon: float,
+    div_mode: bool,
+    dst_type: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype_codes.decode("dst_type", dst_type, [torch.int8])
+    checks.require_choice("axis", axis, [-1])
+    checks.require(scales2 is not None or zero_points2 is None, "zero_points2 needs scales2.")
+    y, total = _add_and_normalise(x1, x2, gamma, beta, epsilon)
+    scales = {"scales1": scales1, "scales2": scales2}
+    zero_points = {"zero_points1": zero_points1, "zero_points2": zero_points2}
+    for name, values in (scales | zero_points).items():
+        checks.require_shape(name, values, gamma.shape, (1,))
+    is_float16 = x1.dtype == torch.float16
+    checks.limit_dtype([torch.float32 if is_float16 else x1.dtype], **scales)
+    checks.limit_dtype([torch.int32 if is_float16 else x1.dtype], **zero_points)
+    y1 = integers.quantise(integers.affine(y, scales1, zero_points1, div_mode))
+    if scales2 is None:
+        return y1, torch.zeros_like(y1), total
+    return y1, integers.quantise(integers.affine(y, scales2, zero_points2, div_mode)), total
+
+
+@operator(
+    "npu_add_rms_norm_dynamic_quant(Tensor x1, Tensor x2, Tensor gamma, *, "
+    "Tensor? smooth_scale1=None, Tensor? smooth_scale2=None, Tensor? beta=None, "
+    "float epsilon=1e-6, bool[2]? output_mask=None, int? y_dtype=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+def add_rms_norm_dynamic_quant(
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    smooth_scale1: Tensor | None,
+    smooth_scale2: Tensor | None,
+    beta: Tensor | None,
+    epsilon: float,
+    output_mask: list[bool] | None,
+    y_dtype: int | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    target = dtype_codes.decode("y_dtype", y_dtype, INT8_OR_INT4)
+    checks.require_rank("x1", x1, *range(2, 9))
+    checks.require_rank("gamma", gamma, 1)
+    wanted = output_mask or [True, smooth_scale1 is not None and smooth_scale2 is not None]
+    checks.require(len(wanted) == 2 and any(wanted), "output_mask needs two flags, not both False.")
+    y, total = _add_and_normalise(x1, x2, gamma, beta, epsilon)
+
+    def branch(name: str, smooth: Tensor | None, is_wanted: bool) -> tuple[Tensor, Tensor]:
+        checks.require_shape(name, smooth, gamma.shape)
+        checks.limit_dtype([x1.dtype], **{name: smooth})
+        if is_wanted:
+            return integers.quantise_rows(integers.affine(y, smooth, None, divide=False), target)
+        checks.require(smooth is None, f"{name} is given, but its output is off: see output_mask.")
+        container = torch.int8 if target == torch.int8 else torch.int32
+        return y.new_zeros((), dtype=container), y.new_zeros((), dtype=torch.float32)
+
+    y1, scale1 = branch("smooth_scale1", smooth_scale1, wanted[0])
+    y2, scale2 = branch("smooth_scale2", smooth_scale2, wanted[1])
+    return y1, y2, total, scale1, scale2

@@ -1,0 +1,1 @@
+"""Boxes, regions, images and convolutions."""

@@ -1,0 +1,150 @@
+"""Non-maximum suppression: take boxes in order, and drop those that overlap one already taken."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+from torch_npu._ops.npu.vision import rotated_boxes
+from torch_npu._ops.npu.vision.box_overlap import Boxes
+
+Overlap = Callable[[Tensor, Tensor], Tensor]
+
+
+def _upright_iou(a: Tensor, b: Tensor) -> Tensor:
+    """A box may be given by either pair of opposite corners."""
+    first, second = (
+        Boxes(low.minimum(high), low.maximum(high)) for low, high in map(Boxes.from_corners, (a, b))
+    )
+    shared = first.shared_area(second)
+    return rotated_boxes.ratio(shared, first.area() + second.area() - shared)
+
+
+def _rotated_iou(a: Tensor, b: Tensor) -> Tensor:
+    shared = rotated_boxes.shared_area(a, b)
+    return rotated_boxes.ratio(shared, rotated_boxes.area(a) + rotated_boxes.area(b) - shared)
+
+
+def _ranked(scores: Tensor, threshold: float | Tensor) -> Tensor:
+    """The indices of the scores above the threshold, best first."""
+    values, order = wide(scores).sort(descending=True, stable=True)
+    return order[values > threshold]
+
+
+def _suppress(
+    boxes: Tensor, order: Tensor, threshold: float, most: int, overlap: Overlap = _upright_iou
+) -> Tensor:
+    kept: list[int] = []
+    while len(order) and len(kept) < most:
+        best, order = int(order[0]), order[1:]
+        kept.append(best)
+        order = order[overlap(boxes[best], boxes[order]) <= threshold]
+    return order.new_tensor(kept)
+
+
+@operator(
+    "npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, Tensor iou_threshold, "
+    "Tensor scores_threshold, bool pad_to_max_output_size=False) -> (Tensor, Tensor)"
+)
+def nms_v4(
+    boxes: Tensor, scores: Tensor, most: int, iou: Tensor, lowest: Tensor, _pad: bool
+) -> tuple[Tensor, Tensor]:
+    """The vendor always allocates `max_output_size` indices, so they are always padded."""
+    checks.require_shape("self", boxes, (None, 4))
+    checks.require_shape("scores", scores, boxes.shape[:1])
+    checks.require_shape("iou_threshold", iou, (), (1,))
+    checks.require_shape("scores_threshold", lowest, (), (1,))
+    checks.require(most >= 0, f"max_output_size is {most}, but it must not be negative.")
+    checks.limit_dtype(checks.OLDER_FLOATS, self=boxes, scores=scores)
+    indices = boxes.new_zeros(int(most), dtype=torch.int32)
+    count = indices.new_zeros(())
+    if checks.has_values(boxes):
+        kept = _suppress(wide(boxes), _ranked(scores, float(lowest)), float(iou), int(most))
+        indices[: len(kept)] = kept
+        count += len(kept)
+    return indices, count
+
+
+@operator("npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)")
+def nms_with_mask(proposals: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row is a box and its score. The rows are taken in the order given."""
+    checks.require_shape("input", proposals, (None, 5), (None, 8))
+    checks.limit_dtype(checks.OLDER_FLOATS, input=proposals)
+    order = torch.arange(proposals.shape[0], device=proposals.device)
+    mask = torch.zeros_like(order, dtype=torch.uint8)
+    if checks.has_values(proposals):
+        mask[_suppress(wide(proposals), order, threshold, len(order))] = 1
+    return proposals[:, :5], order.int(), mask
+
+
+def _check_rotated(boxes: Tensor, scores: Tensor, mode: int) -> None:
+    checks.require_shape("self", boxes, (None, 5))
+    checks.require_shape("scores", scores, boxes.shape[:1])
+    checks.require_choice("mode", mode, (0, 1))
+
+
+def _fake_nms_rotated(boxes: Tensor, scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    _check_rotated(boxes, scores, rest[-1])
+    count = torch.library.get_ctx().new_dynamic_size()
+    return boxes.new_empty(count, dtype=torch.int32), boxes.new_empty(1, dtype=torch.int32)
+
+
+@operator(
+    "npu_nms_rotated(Tensor self, Tensor scores, float iou_threshold, float scores_threshold=0, "
+    "int max_output_size=-1, int mode=0) -> (Tensor, Tensor)",
+    fake=_fake_nms_rotated,
+)
+def nms_rotated(
+    boxes: Tensor, scores: Tensor, iou: float, lowest: float, most: int, mode: int
+) -> tuple[Tensor, Tensor]:
+    _check_rotated(boxes, scores, mode)
+    boxes = boxes.double()
+    if mode == 1:  # boxes given by corners turn the other way
+        boxes = rotated_boxes.centred(boxes) * boxes.new_tensor([1, 1, 1, 1, -1])
+    most = len(boxes) if most < 0 else most
+    kept = _suppress(boxes, _ranked(scores, lowest), iou, most, _rotated_iou).int()
+    return kept, kept.new_tensor([len(kept)])
+
+
+@operator(
+    "npu_batch_nms(Tensor self, Tensor scores, float score_threshold, float iou_threshold, "
+    "int max_size_per_class, int max_total_size, bool change_coordinate_frame=False, "
+    "bool transpose_box=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    missing="change_coordinate_frame, transpose_box",
+)
+def batch_nms(
+    boxes: Tensor, scores: Tensor, lowest: float, iou: float, per_class: int, total: int,
+    **modes: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Suppress within each class, then keep each image's best. Unused rows are zero."""
+    for name, chosen in modes.items():
+        if chosen:
+            checks.absent(f"{name}=True")
+    checks.require_rank("scores", scores, 3)
+    batch, anchors, classes = scores.shape
+    checks.require_shape("self", boxes, (batch, anchors, 1, 4), (batch, anchors, classes, 4))
+    checks.require(scores.numel() > 0, "self and scores must not be empty.")
+    checks.require(
+        per_class > 0 and total > 0, "max_size_per_class and max_total_size must be positive."
+    )
+    checks.limit_same_dtype(checks.OLDER_FLOATS, self=boxes, scores=scores)
+    best_boxes = boxes.new_zeros(batch, total, 4)
+    best_scores, best_classes = boxes.new_zeros(batch, total), boxes.new_zeros(batch, total)
+    counts = boxes.new_zeros(batch, dtype=torch.int32)
+    boxes = boxes.expand(-1, -1, classes, -1)
+    for image in range(batch if checks.has_values(boxes) else 0):
+        survivors = torch.full_like(scores[image], -torch.inf)
+        for label in range(classes):
+            order = _ranked(scores[image, :, label], lowest)
+            kept = _suppress(wide(boxes[image, :, label]), order, iou, per_class)
+            survivors[kept, label] = scores[image, kept, label]
+        best = _ranked(survivors.flatten(), -torch.inf)[:total]
+        rows, labels, count = best // classes, best % classes, len(best)
+        best_boxes[image, :count] = boxes[image, rows, labels]
+        best_scores[image, :count] = scores[image, rows, labels]
+        best_classes[image, :count], counts[image] = labels, count
+    return best_boxes, best_scores, best_classes, counts

@@ -1,0 +1,44 @@
+"""Image preprocessing, for batches of shape (N, C, H, W)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+
+_NORMALIZE = "float[]? mean, float[]? variance, int dtype=0"
+_PIXELS = (torch.uint8, *checks.OLDER_FLOATS)
+Floats = Sequence[float] | None
+
+
+@operator("img_to_tensor(Tensor self) -> Tensor")
+def to_unit_range(x: Tensor) -> Tensor:
+    checks.limit_dtype([torch.uint8], self=x)
+    return x.float() / 255
+
+
+def _normalised(x: Tensor, mean: Floats, deviation: Floats, dtype: int) -> Tensor:
+    """The vendor's `variance` is a standard deviation."""
+    checks.require_shape("self", x, (None, 3, None, None))
+    checks.require(
+        len(mean or ()) == len(deviation or ()) == 3, "mean and variance need 3 entries."
+    )
+    checks.require_choice("dtype", dtype, (0, 1))
+    x = wide(x)
+    return (x - x.new_tensor(mean)[:, None, None]) / x.new_tensor(deviation)[:, None, None]
+
+
+@operator(f"image_normalize(Tensor self, {_NORMALIZE}) -> Tensor")
+def normalize(x: Tensor, mean: Floats, deviation: Floats, dtype: int) -> Tensor:
+    checks.limit_dtype(_PIXELS, self=x)
+    return _normalised(x, mean, deviation, dtype).to(torch.float16 if dtype else torch.float32)
+
+
+@operator(f"image_normalize_(Tensor(a!) self, {_NORMALIZE}) -> Tensor(a!)")
+def normalize_(x: Tensor, mean: Floats, deviation: Floats, dtype: int) -> Tensor:
+    checks.require(x.is_floating_point(), f"self has dtype {x.dtype}, but it must be floating.")
+    checks.limit_dtype(checks.OLDER_FLOATS, self=x)
+    return x.copy_(_normalised(x, mean, deviation, dtype))

@@ -1,0 +1,177 @@
+"""Pooling of regions of interest.
+
+Each pooling is separable: a region's result is `rows @ image @ columns.T`, for two small matrices
+of weights. The backward operators apply the same matrices the other way.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.registry import operator
+
+
+class _Region(NamedTuple):
+    number: int
+    window: tuple[int, slice, slice, slice]  # the part of the batch that has any weight
+    rows: Tensor
+    columns: Tensor
+
+
+def _regions(
+    images: Tensor, weights: Iterator[tuple[Tensor, Tensor]], batch: int
+) -> Iterator[_Region]:
+    """Those that cover any pixel, cut down to what they cover."""
+    for number, (image, (rows, columns)) in enumerate(zip(images.tolist(), weights, strict=True)):
+        down, across = (matrix.any(0).nonzero().flatten().tolist() for matrix in (rows, columns))
+        if down and across:
+            checks.require(
+                0 <= image < batch, f"rois names image {image:g}, but the batch has {batch}."
+            )
+            y, x = slice(down[0], down[-1] + 1), slice(across[0], across[-1] + 1)
+            yield _Region(number, (int(image), slice(None), y, x), rows[:, y], columns[:, x])
+
+
+def _sampling_weights(start: Tensor, length: Tensor, bins: int, samples: int, size: int) -> Tensor:
+    """(bins, size): the mean of linear interpolations at evenly spaced places in each bin."""
+    samples = samples if samples > 0 else max(int((length / bins).ceil()), 0)
+    steps = torch.arange(bins * samples, dtype=start.dtype, device=start.device) + 0.5
+    places = (start + steps * length / (bins * samples)).reshape(bins, samples, 1)
+    distances = (places.clamp(0, size - 1) - torch.arange(size, device=start.device)).abs()
+    weights = (1 - distances).clamp(min=0) * ((places >= -1) & (places <= size))
+    return weights.sum(1) / max(samples, 1)
+
+
+def _aligned_regions(
+    rois: Tensor, shape: Sequence[int], bins: Sequence[int], scale: float, samples: int, mode: int
+) -> Iterator[_Region]:
+    """Mode 1 includes the last pixel. Modes 2 and 3 put pixel centres at the halves."""
+    checks.require_shape("rois", rois, (None, 5))
+    checks.require_choice("roi_end_mode", mode, range(4))
+    checks.require(min(bins) > 0, "pooled_height and pooled_width must be positive.")
+    checks.limit_dtype(checks.OLDER_FLOATS, rois=rois)
+    if not checks.has_values(rois):
+        return iter(())
+    start, end = rois.double()[:, 1:].chunk(2, dim=1)
+    start, length = start * scale, (end + (mode == 1) - start) * scale
+    start, length = (start - 0.5, length) if mode >= 2 else (start, length.clamp(min=1))
+    weights = (
+        (
+            _sampling_weights(y, height, bins[0], samples, shape[2]),
+            _sampling_weights(x, width, bins[1], samples, shape[3]),
+        )
+        for (x, y), (width, height) in zip(start, length, strict=True)
+    )
+    return _regions(rois[:, 0], weights, shape[0])
+
+
+@operator(
+    "npu_roi_align(Tensor self, Tensor rois, float spatial_scale, int pooled_height, "
+    "int pooled_width, int sample_num, int roi_end_mode) -> Tensor"
+)
+def roi_align(
+    x: Tensor, rois: Tensor, scale: float, height: int, width: int, samples: int, mode: int
+) -> Tensor:
+    checks.require_rank("self", x, 4)
+    checks.limit_dtype(checks.OLDER_FLOATS, self=x)
+    regions = _aligned_regions(rois, x.shape, (height, width), scale, samples, mode)
+    features = wide(x)
+    pooled = features.new_zeros(rois.shape[0], x.shape[1], height, width)
+    for number, window, rows, columns in regions:
+        pooled[number] = rows.to(pooled) @ features[window] @ columns.to(pooled).T
+    return pooled.to(torch.float16 if rois.dtype == torch.float16 else x.dtype)
+
+
+@operator(
+    "npu_roi_alignbk(Tensor self, Tensor rois, int[] xdiff_shape, int pooled_width, "
+    "int pooled_height, float spatial_scale, int sample_num, int? roi_end_mode=None) -> Tensor"
+)
+def roi_align_backward(
+    grad: Tensor, rois: Tensor, shape: Sequence[int], width: int, height: int, scale: float,
+    samples: int, mode: int | None,
+) -> Tensor:  # fmt: skip
+    checks.require(len(shape) == 4, f"xdiff_shape is {shape}, but it needs 4 entries.")
+    mode = 1 if mode is None else mode
+    regions = _aligned_regions(rois, shape, (height, width), scale, samples, mode)
+    checks.require_shape("self", grad, (rois.shape[0], shape[1], height, width))
+    checks.limit_dtype(checks.OLDER_FLOATS, self=grad)
+    pooled = wide(grad)
+    features = pooled.new_zeros(shape)
+    for number, window, rows, columns in regions:
+        features[window] += rows.to(pooled).T @ pooled[number] @ columns.to(pooled)
+    return features.to(grad.dtype)
+
+
+def _averaging_weights(start: Tensor, length: Tensor, bins: int, size: int) -> Tensor:
+    """(bins, size): the mean of the pixels that each bin touches."""
+    edges = start + torch.arange(bins + 1, device=start.device)[:, None] * (length / bins)
+    pixels = torch.arange(size, device=start.device)
+    inside = ((pixels >= edges[:-1].floor()) & (pixels < edges[1:].ceil())).double()
+    return inside / inside.sum(1, keepdim=True).clamp(min=1)
+
+
+def _sensitive_regions(
+    rois: Tensor, shape: Sequence[int], scale: float, bins: int, channels: int
+) -> Iterator[_Region]:
+    checks.require_shape("rois", rois, (shape[0], 5, None))
+    checks.require(bins > 0 and channels > 0, "group_size and output_dim must be positive.")
+    checks.limit_range("group_size", bins, 1, 127)
+    if not checks.has_values(rois):
+        return iter(())
+    rows = wide(rois).mT.flatten(0, 1)
+    start, end = (rows[:, 1:] + 0.5).floor().chunk(2, dim=1)
+    start, end = start * scale, (end + 1) * scale
+    weights = (
+        (
+            _averaging_weights(y, height, bins, shape[2]),
+            _averaging_weights(x, width, bins, shape[3]),
+        )
+        for (x, y), (width, height) in zip(start, (end - start).clamp(min=0.1), strict=True)
+    )
+    return _regions(rows[:, 0], weights, shape[0])
+
+
+def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
+    options = call.spatial_scale, call.group_size, call.output_dim, call.self.shape[2:]
+    return {"self": torch.ops.npu.npu_ps_roi_pooling_backward(grad, call.rois, *options)}
+
+
+@operator(
+    "npu_ps_roi_pooling(Tensor self, Tensor rois, float spatial_scale, int group_size, "
+    "int output_dim) -> Tensor",
+    gradient=Gradient(_gradient),
+)
+def ps_roi_pooling(x: Tensor, rois: Tensor, scale: float, bins: int, channels: int) -> Tensor:
+    """Position-sensitive pooling: every bin averages a channel of its own."""
+    checks.require_shape("self", x, (None, channels * bins * bins, None, None))
+    checks.limit_same_dtype(checks.OLDER_FLOATS, self=x, rois=rois)
+    regions = _sensitive_regions(rois, x.shape, scale, bins, channels)
+    features = wide(x)
+    pooled = features.new_zeros(rois.shape[0] * rois.shape[2], channels, bins, bins)
+    for number, window, rows, columns in regions:
+        maps = features[window].unflatten(0, (channels, bins, bins))
+        pooled[number] = torch.einsum("cijhw,ih,jw->cij", maps, rows.to(maps), columns.to(maps))
+    return pooled.to(x.dtype)
+
+
+@operator(
+    "npu_ps_roi_pooling_backward(Tensor output_grad, Tensor rois, float spatial_scale, "
+    "int group_size, int output_dim, SymInt[] input_size) -> Tensor"
+)
+def ps_roi_pooling_backward(
+    grad: Tensor, rois: Tensor, scale: float, bins: int, channels: int, size: Sequence[int]
+) -> Tensor:
+    checks.require(len(size) == 2, "input_size must be [height, width].")
+    checks.require_rank("rois", rois, 3)
+    checks.require_shape("output_grad", grad, (rois.shape[0] * rois.shape[2], channels, bins, bins))
+    pooled = wide(grad)
+    features = pooled.new_zeros(rois.shape[0], channels * bins * bins, *size)
+    for i, window, rows, columns in _sensitive_regions(rois, features.shape, scale, bins, channels):
+        maps = torch.einsum("cij,ih,jw->cijhw", pooled[i], rows.to(pooled), columns.to(pooled))
+        features[window] += maps.flatten(0, 2)
+    return features.to(grad.dtype)

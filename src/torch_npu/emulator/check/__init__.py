@@ -1,0 +1,1 @@
+"""`npu-emulator check`, and the pytest plugin that shares its session."""

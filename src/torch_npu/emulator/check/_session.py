@@ -1,0 +1,301 @@
+"""Watches this process's calls on the npu, and collects findings. The core calls the methods."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_npu
+from torch_npu._chips import rules
+from torch_npu._chips.settings import settings
+from torch_npu._core import native
+from torch_npu._formats.storage import describe
+from torch_npu._ops.library import never_traced
+from torch_npu.emulator._report import short_path, size
+from torch_npu.emulator.check import _sites
+from torch_npu.emulator.check._findings import KINDS, Finding, Site, new_finding
+from torch_npu.emulator.check._operators import Level, Operand, Operator, on_npu, tensors_in
+from torch_npu.emulator.check._streams import Stream, Streams, Use
+from torch_npu.emulator.check._uninitialised import Trial, Uninitialised
+
+_HIGHEST_RANK = 8
+_PROBLEMS = {
+    "fallback": "The vendor has no kernel for this, so its tensors go to the host and back.",
+    "downgrade": "This cast to float64 gives float32.",
+}
+
+
+@dataclass(slots=True)
+class Call:
+    op: Operator
+    site: Site
+    outermost: bool
+    values: list[Any]
+    operands: list[Operand]
+    streams: dict[int, Stream] | None = None
+    trial: Trial | None = None
+
+
+class _Thread(threading.local):
+    """What is known about one thread's outermost call."""
+
+    def __init__(self) -> None:
+        self.number, self.op = -1, ""
+        self.reported: set[tuple[Any, ...]] = set()
+        self.unjudged_dtype: torch.dtype | None = None
+        self.failure: tuple[str, Site, bool] | None = None  # and whether the chip refuses it
+
+    def refreshed(self) -> "_Thread":
+        number, self.op = native.observed_call()
+        if number != self.number or not self.op:
+            self.number, self.reported, self.unjudged_dtype = number, set(), None
+        return self
+
+
+class Session:
+    def __init__(
+        self, on_finding: Callable[[bool], None] = lambda is_new: None, counts_errors: bool = True
+    ) -> None:
+        """Without `counts_errors`, a refusal that the program gets as an error is no finding."""
+        self._counts_errors = counts_errors
+        self._ran_out_of_memory = False
+        self._on_finding = on_finding
+        self._findings: dict[object, Finding] = {}
+        self._overflows: dict[int, Finding] = {}
+        self._peaks: dict[int, int] = {}
+        self._devices = range(torch_npu.npu.device_count())
+        self._thread = _Thread()
+        self._sites = _sites.Sites()
+        self._streams = Streams(len(self._devices))
+        self._uninitialised = Uninitialised()
+
+    def start(self) -> None:
+        for device in self._devices:
+            native.take_peak_memory(device)
+        native.set_overdraft_limit(_memory_to_spare())
+        native.observe(self)
+        rules.listener = self
+
+    def stop(self) -> None:
+        rules.listener = None
+        native.observe(None)
+        native.set_overdraft_limit(0)
+
+    def findings(self) -> list[Finding]:
+        return [*self._findings.values(), *self._overflows.values()]
+
+    def forget_findings(self) -> None:
+        self._findings, self._overflows = {}, {}
+
+    def peak_memory(self) -> int:
+        return max(map(self._peak_of, self._devices), default=0)
+
+    def _peak_of(self, device: int) -> int:
+        self._peaks[device] = max(self._peaks.get(device, 0), native.take_peak_memory(device))
+        return self._peaks[device]
+
+    def explain(self, error: BaseException) -> bool:
+        """Record the error that ended the program, if the chip would raise it. Say if it would."""
+        lines = list(traceback.walk_tb(error.__traceback__))[::-1]
+        op, site = _function_called(lines), _sites.best_site(lines)
+        # A failure that the program caught is no news, unless it is this very call's.
+        is_latest = self._thread.number == native.observed_call()[0]
+        failure = self._thread.failure if is_latest else None
+        in_backward = any(frame.f_code.co_name == "_engine_run_backward" for frame, _ in lines)
+        if failure and (in_backward or failure[1] == site):
+            op, site, refused = failure
+            if refused:  # the error comes of carrying on
+                return True
+        if not isinstance(error, rules.Refusal):
+            return isinstance(error, torch.OutOfMemoryError) and self._ran_out_of_memory
+        if not error.reported:  # it was made in another thread
+            self._thread.refreshed()
+            self._report(error.kind, op, site, str(error))
+        return True
+
+    def describe(self, name: str) -> Operator:
+        return Operator(name)
+
+    def note_forward_call(self) -> None:
+        self._sites.note_forward_call()
+
+    def before(self, op: Operator, values: list[Any], outermost: bool) -> Call:
+        self._thread.refreshed()
+        call = Call(op, self._sites.current(), outermost, values, op.operands(values))
+        tensors = [operand for operand in call.operands if on_npu(operand.tensor)]
+        if tensors and rules.binding():
+            self._check_limits(call, [operand.tensor for operand in tensors])
+        if op.level is Level.KERNEL and tensors:
+            call.streams = self._streams.launch({t.tensor.get_device() for t in tensors})
+            for tensor, read, written in tensors:
+                if read or written:
+                    self._use(call, tensor, written)
+            if self._uninitialised.shadows:
+                call.trial = self._uninitialised.before(op, values, tensors)
+        return call
+
+    def after(self, call: Call, results: list[Any]) -> None:
+        op = call.op
+        if op.leaves_uninitialised:
+            if call.outermost and isinstance(results[0], Tensor) and on_npu(results[0]):
+                self._uninitialised.allocated(results[0], call.site)
+            return
+        if op.level is not Level.KERNEL:
+            return
+        for tensor in tensors_in(results) if op.makes_values else ():
+            if on_npu(tensor) and not any(_share_memory(tensor, o.tensor) for o in call.operands):
+                if not call.streams or tensor.get_device() not in call.streams:
+                    call.streams = self._streams.launch(
+                        {tensor.get_device(), *(call.streams or ())}
+                    )
+                self._use(call, tensor, True)
+        if call.streams and _host_waits(call, results):
+            self._streams.finish(call.streams.values())
+        if call.trial or self._uninitialised.shadows:
+            self._follow_garbage(call, results)
+
+    def failed(self) -> None:
+        thread = self._thread.refreshed()
+        refused = any(KINDS[kind].effect == "fails" for kind, *_ in thread.reported)
+        thread.failure = thread.op, self._sites.current(), refused
+
+    def broken(self, kind: str, message: str, op: str, raises: bool) -> None:
+        if raises and not self._counts_errors:
+            return
+        if native.observer_is_calling() or (kind == "downgrade" and _is_gradient_scaler()):
+            return
+        self._ran_out_of_memory |= kind == "memory"
+        current = self._current_op()
+        self._report(kind, op or current, self._sites.current(), _PROBLEMS.get(kind, message))
+
+    def overdrawn(self, device: int) -> None:
+        """One finding for each device, at the line that first needed too much."""
+        if native.observer_is_calling():
+            return
+        peak, capacity = size(self._peak_of(device)), size(settings().memory)
+        problem = (
+            f"npu:{device} runs out of memory here. It has {capacity}, and the peak is {peak}."
+        )
+        finding = new_finding("memory", self._current_op(), self._sites.current(), problem)
+        first = self._overflows.setdefault(device, finding)
+        first.message = finding.message
+        self._on_finding(first is finding)
+
+    def _current_op(self) -> str:
+        op = self._thread.refreshed().op
+        return op or _function_called(list(traceback.walk_stack(sys._getframe())))
+
+    def ordered(self, action: str, event: int, device: int, stream_id: int) -> None:
+        self._streams.ordered(action, event, device, stream_id)
+
+    def _report(self, kind: str, op: str, site: Site, problem: str) -> None:
+        finding = new_finding(kind, op, site, problem.removesuffix(".") + ".")
+        identity = finding.identity
+        if identity not in self._thread.reported:
+            self._thread.reported.add(identity)
+            first = self._findings.setdefault(identity, finding)
+            first.count += first is not finding
+            self._on_finding(first is finding)
+
+    def _check_limits(self, call: Call, tensors: list[Tensor]) -> None:
+        op, thread = call.op, self._thread
+        # A dtype counts only where the user gave it. The vendor's word on the function that was
+        # called outranks its word on the parts.
+        if call.outermost:
+            in_backward = torch._C._current_graph_task_id() >= 0
+            thread.unjudged_dtype = None if in_backward else tensors[0].dtype
+        if tensors[0].dtype == thread.unjudged_dtype in op.undocumented_dtypes:
+            dtype = str(tensors[0].dtype).removeprefix("torch.")
+            problem = f"The vendor's list of dtypes for this operator lacks {dtype}."
+            self._report("undocumented-dtype", op.name, call.site, problem)
+        if call.outermost and op.lists_dtypes:
+            thread.unjudged_dtype = None
+        if op.level is not Level.KERNEL:
+            return
+        for tensor in tensors:
+            if tensor.dim() > _HIGHEST_RANK and op.computes:
+                problem = f"Most kernels stop at 8 dimensions, and this tensor has {tensor.dim()}."
+                self._report("undocumented-rank", op.name, call.site, problem)
+            if op.refuses_private_formats and (storage := describe(tensor)).layout is not None:
+                problem = f"This operator refuses private formats, and got {storage.format}."
+                self._report("format", op.name, call.site, problem)
+
+    def _use(self, call: Call, tensor: Tensor, written: bool) -> None:
+        assert call.streams
+        stream = call.streams[tensor.get_device()]
+        if earlier := self._streams.use(tensor, stream, written, call.op.name, call.site):
+            self._report("stream", call.op.name, call.site, _race(earlier, written))
+
+    def _follow_garbage(self, call: Call, results: list[Any]) -> None:
+        origin = self._uninitialised.after(call.op, call.site, call.operands, results, call.trial)
+        if origin and origin.first_read:
+            problem = (
+                f"This reads memory that {_at(origin.allocated)} left uninitialised, and the "
+                f"result reaches the host at {_at(call.site)}."
+            )
+            self._report("uninitialised", *origin.first_read, problem)
+
+
+never_traced(Session.describe, Session.note_forward_call, Session.before, Session.after)
+never_traced(Session.failed, Session.broken, Session.overdrawn, Session.ordered)
+
+
+def _is_gradient_scaler() -> bool:
+    """PyTorch's gradient scaler widens one number, and loses nothing if it stays float32."""
+    callers = (frame for frame, _ in traceback.walk_stack(None) if not _is_ours(frame))
+    return any(f.f_globals.get("__name__") == "torch.amp.grad_scaler" for f in islice(callers, 1))
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_sites.PACKAGE)
+
+
+def _memory_to_spare() -> int:
+    """A device may outgrow its capacity, to show the peak, but not at this machine's expense."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def _at(site: Site) -> str:
+    return f"{short_path(site.file)}:{site.line}"
+
+
+def _race(earlier: Use, written: bool) -> str:
+    verbs = {True: "writes", False: "reads"}
+    where = f"another stream, at {_at(earlier.site)}" if earlier.site else "the default stream"
+    return (
+        f"This {verbs[written]} a tensor that {earlier.op} {verbs[earlier.written]} on {where}, "
+        "with no wait between them."
+    )
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def _host_waits(call: Call, results: list[Any]) -> bool:
+    """Whether the call returns only when its stream has caught up."""
+    op = call.op
+    if op.is_collective:  # any stream may wait for it, unseen, so take that as done
+        return True
+    if op.family in ("copy", "_to_copy"):
+        given = [operand.tensor for operand in call.operands]
+        hosts = [tensor for tensor in (*given, *tensors_in(results)) if tensor.is_cpu]
+        blocking = not call.values[op.names.index("non_blocking")]
+        return any(blocking or not tensor.is_pinned() for tensor in hosts)
+    if op.takes_masks:
+        return any(index.dtype == torch.bool for index in tensors_in(call.values[1]))
+    return op.sizes_depend_on_values or op.returns_numbers
+
+
+def _function_called(lines: list[Any]) -> str:
+    """Names a call that is no operator: our outermost function in the stack, or the innermost."""
+    ours = [frame.f_code for frame, _ in lines if _is_ours(frame)]
+    return ours[-1].co_name if ours else lines[0][0].f_code.co_name if lines else "-"

@@ -1,0 +1,83 @@
+"""Finds the line of the user's own code that is behind a call."""
+
+import enum
+import functools
+import os
+import site
+import sys
+import sysconfig
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from torch_npu.emulator.check._findings import Site
+
+UNKNOWN = Site("<unknown>", 0)
+PACKAGE = str(Path(__file__).parent.parent) + os.sep
+_REMEMBERED_CALLS = 1 << 18
+_MOST_NODES_PER_CALL = 1 << 12
+
+
+class _Owner(enum.IntEnum):
+    USER = 0
+    LIBRARY = 1
+    RUNTIME = 2  # Python, PyTorch, this package and generated code
+
+
+@functools.cache
+def _owner(file: str) -> _Owner:
+    def within(*folders: str) -> bool:
+        return file.startswith(tuple(os.path.join(folder, "") for folder in folders))
+
+    generated = file.startswith(("<frozen", "<eval_with_key", "<torch")) or "torchinductor" in file
+    if generated or within(PACKAGE, os.path.dirname(torch.__file__)):
+        return _Owner.RUNTIME
+    if within(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts")):
+        return _Owner.LIBRARY
+    return _Owner.RUNTIME if within(sysconfig.get_path("stdlib")) else _Owner.USER
+
+
+def best_site(lines: Iterable[tuple[FrameType, int]]) -> Site:
+    """The first of the user's own lines. Failing that, the first in a library."""
+    sites = [Site(frame.f_code.co_filename, line) for frame, line in lines]
+    return min(sites, key=lambda site: _owner(site.file), default=UNKNOWN)
+
+
+class Sites(threading.local):
+    """Autograd numbers its nodes in each thread, so a number leads back to the forward call."""
+
+    def __init__(self) -> None:
+        self._forward: OrderedDict[int, Site] = OrderedDict()
+
+    def current(self) -> Site:
+        frame: FrameType | None = sys._getframe(1)
+        library = None
+        while frame:
+            code = frame.f_code
+            owner = _owner(code.co_filename)
+            if owner is _Owner.USER:
+                return Site(code.co_filename, frame.f_lineno)
+            if owner is _Owner.LIBRARY:
+                library = library or Site(code.co_filename, frame.f_lineno)
+            elif code.co_name == "_engine_run_backward" and (forward := self._forward_site()):
+                return forward
+            frame = frame.f_back
+        return library or UNKNOWN
+
+    def note_forward_call(self) -> None:
+        self._forward[torch.autograd._get_sequence_nr()] = self.current()
+        if len(self._forward) > _REMEMBERED_CALLS:
+            self._forward.popitem(last=False)
+
+    def _forward_site(self) -> Site | None:
+        if (node := torch._C._current_autograd_node()) is None:
+            return None
+        last = node._sequence_nr()
+        if last >= 1 << 63:  # it accumulates into a leaf, and has no forward call
+            return None
+        numbers = range(last, max(last - _MOST_NODES_PER_CALL, -1), -1)
+        return next(filter(None, map(self._forward.get, numbers)), None)

@@ -1,0 +1,115 @@
+import pytest
+import torch
+
+import torch_npu
+from emulator.check.watching import assert_clean, findings_of, only_finding
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(*shape, dtype=dtype, device="npu")
+
+
+def ones(*shape):
+    return torch.ones(*shape, device="npu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_the_first_read_is_blamed(dtype):
+    def program(rows):
+        x = empty(4, 3, dtype=dtype)
+        for row in range(rows):
+            x[row] = 1
+        y = x * 2  # here
+        y.sum().item()
+
+    assert "uninitialised" in only_finding(program, "uninitialised", "aten::mul", 3).message
+    assert_clean(program, 4)
+
+
+def test_an_accumulator_that_was_never_cleared():
+    def program(start):
+        total = start(3)
+        for _ in range(3):
+            total += 1  # here
+        total.cpu()
+
+    only_finding(program, "uninitialised", "aten::add_", empty)
+    assert_clean(program, lambda n: empty(n).zero_())
+
+
+def test_a_buffer_that_to_empty_left_unset():
+    def program(reset):
+        norm = torch.nn.BatchNorm1d(3, device="meta").to_empty(device="npu").eval()
+        torch.nn.init.ones_(norm.weight), torch.nn.init.zeros_(norm.bias)
+        if reset:
+            norm.reset_running_stats()
+        norm(ones(2, 3)).tolist()  # here
+
+    only_finding(program, "uninitialised", "aten::native_batch_norm", False)
+    assert_clean(program, True)
+
+
+def test_a_fused_operator_passes_it_on():
+    def program(row):
+        x = empty(2, 8)
+        x[0] = 1
+        y, _ = torch_npu.npu_rms_norm(x, ones(8))  # here
+        y[row].cpu()
+
+    only_finding(program, "uninitialised", "npu::npu_rms_norm", 1)
+    assert_clean(program, 0)
+
+
+def test_a_cache_is_judged_by_the_rows_that_are_picked():
+    def program(row):
+        cache = empty(8, 4)
+        cache[torch.tensor([2, 5]).npu()] = ones(2, 4)
+        picked = cache.index_select(0, torch.tensor([2, row]).npu())  # here
+        picked.cpu()
+
+    only_finding(program, "uninitialised", "aten::index_select", 6)
+    assert_clean(program, 5)
+
+
+def test_multiplying_by_zero_does_not_clear_a_nan():
+    def program():
+        (empty(3) * 0).cpu()  # here
+
+    only_finding(program, "uninitialised", "aten::mul")
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        lambda: torch.baddbmm(empty(1, 2, 2), ones(1, 2, 2), ones(1, 2, 2), beta=0),
+        lambda: torch.where(ones(3) > 0, ones(3), empty(3)),
+        lambda: empty(3).masked_fill_(ones(3) > 0, 1),
+        lambda: torch.cat([ones(2), empty(2)]).exp()[:2],
+        lambda: torch.add(ones(3), 1, out=empty(3)),
+        lambda: empty(3).normal_(),
+        lambda: empty(4)[::2].uniform_(),
+        lambda: torch.zeros_like(empty(3)),
+        lambda: empty(3).new_ones(2),
+        lambda: empty(0),
+        lambda: (empty(3) + 1, ones(1))[1],
+        lambda: torch_npu.npu_format_cast(empty(16, 16), 29).fill_(1),
+        lambda: torch.nn.Linear(3, 3, device="npu")(ones(3)),
+    ],
+)
+def test_garbage_that_reaches_no_result(harmless):
+    assert_clean(lambda: harmless().cpu())
+
+
+def test_a_write_that_no_operator_declares():
+    def program():
+        x = empty(3)
+        torch_npu._core.native.engine_alias(x).fill_(2)
+        assert (x + 1).tolist() == [3, 3, 3]
+
+    assert_clean(program)
+
+
+def test_trials_leave_the_program_alone():
+    norm = torch.nn.BatchNorm1d(2).npu()
+    findings_of(lambda: norm(torch.cat([ones(2, 1), empty(2, 1)], 1)))
+    assert norm.running_mean[0].item() == pytest.approx(0.1)

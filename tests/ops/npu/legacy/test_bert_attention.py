@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import chips
+import torch_npu
+from ops.harness import check, check_registration, leaves, to_npu
+from torch_npu.emulator.testing import assert_close
+
+BATCH, HEADS, SIZE, SOURCE, TARGET = 2, 3, 4, 6, 4
+WIDTH = HEADS * SIZE
+
+
+def heads(rows):
+    return rows.reshape(BATCH, -1, HEADS, SIZE).permute(0, 2, 1, 3)
+
+
+def attend(q, k, v, bias, keep):
+    weights = (torch.einsum("bhtd,bhsd->bhts", q, k) + bias).softmax(3)
+    return weights, torch.einsum("bhts,bhsd->bthd", weights * keep, v).reshape(-1, WIDTH)
+
+
+def multi_head(query, key, value, wq, wk, wv, bias, wo, bq, bk, bv, bo, mask, *sizes):
+    bits = torch.from_numpy(np.unpackbits(mask.numpy(), bitorder="little")).double()
+    keep = bits.reshape(BATCH, HEADS, TARGET, SOURCE) / (1 - sizes[4])
+    q = heads(F.linear(query, wq, bq)) / SIZE**0.5
+    k, v = heads(F.linear(key, wk, bk)), heads(F.linear(value, wv, bv))
+    weights, context = attend(q, k, v, bias, keep)
+    return F.linear(context, wo, bo), mask, q, k, v, weights, weights * keep, context
+
+
+def test_multi_head_attention():
+    rows, square = [(BATCH * n, WIDTH) for n in (TARGET, SOURCE, SOURCE)], (WIDTH, WIDTH)
+    shapes = *rows, square, square, square, (BATCH, 1, TARGET, SOURCE), square, *[WIDTH] * 4
+    tensors, sizes = leaves(*shapes, dtype=torch.float16), (HEADS, SIZE, SOURCE, TARGET, 0.25, True)
+    for weight in *tensors[3:6], tensors[7]:
+        weight.data /= WIDTH**0.5  # as layers are initialised
+    mask, operator = torch.randint(256, (18,)).byte(), torch_npu.npu_multi_head_attention
+    with chips.chip("generic"):
+        check(operator, multi_head, *tensors, mask, *sizes, opcheck="static")
+        y, drawn, *_ = operator(*to_npu(tensors), None, *sizes)
+        assert torch.equal(y, operator(*to_npu(tensors), drawn, *sizes)[0])
+    with pytest.raises(RuntimeError, match="attn_head_num is 3, but it must be a multiple of 16"):
+        operator(*to_npu(tensors), None, *sizes)
+
+
+def layers(dtype):
+    return leaves(*[(BATCH, HEADS, n, SIZE) for n in (TARGET, SOURCE, SOURCE)], dtype=dtype)
+
+
+def test_attention_score():
+    def reference(q, k, v, bias, scale, _keep):
+        return attend(q * scale, k, v, bias, 1)[1]
+
+    args = *layers(torch.float16), torch.randn(BATCH, 1, TARGET, SOURCE).half(), 0.5, 1.0
+    check(torch_npu.npu_fused_attention_score, reference, *args, opcheck=True)
+    with pytest.raises(NotImplementedError, match="key_transpose=True"):
+        torch_npu.npu_fused_attention_score(*to_npu(args), key_transpose=True)
+
+
+def test_attention_score_with_dropout_and_its_backward_operators():
+    tensors, bias = layers(torch.float32), torch.randn(BATCH, 1, TARGET, SOURCE)
+    grad, ours = torch.randn(BATCH * TARGET, WIDTH), [t.detach().npu() for t in tensors]
+    with chips.chip("generic"):
+        y, weights, mask = torch_npu.npu_fused_attention_score_fwd(*ours, bias.npu(), 0.5, 0.75)
+        args = grad.npu(), weights, *ours, mask, 0.5, 0.75
+        by_head = torch_npu.npu_fused_attention_score_backward(*args)
+        as_rows = torch_npu.npu_fused_attention_score_grad(*args)
+        check_registration(torch_npu.npu_fused_attention_score_backward, *args, static=True)
+        check_registration(torch_npu.npu_fused_attention_score_grad, *args, static=True)
+    q, k, v = (tensor.double() for tensor in tensors)
+    keep = mask.cpu().reshape(weights.shape).double() / 0.75
+    expected = attend(q * 0.5, k, v, bias, keep)[1]
+    assert_close(y, expected.detach())
+    for i, wanted in enumerate(torch.autograd.grad(expected, [q, k, v], grad.double())):
+        assert_close(by_head[i], wanted)
+        assert_close(heads(as_rows[i]), wanted)
+
+
+def test_layernorm_and_projections():
+    def forward(x, wq, wk, wv, gamma, beta, bq, bk, bv, *_):
+        norm = F.layer_norm(x, [WIDTH], gamma, beta)
+        projected = [heads(norm.mm(w) + b) for w, b in ((wq, bq), (wk, bk), (wv, bv))]
+        return norm, *projected, x.mean(1), x.var(1, correction=0)
+
+    def backward(dq, dk, dv, wq, wk, wv, x, dx):
+        def project(x, *parameters):
+            return x, *(x.mm(parameters[i]) + parameters[3 + i] for i in range(3))
+
+        return torch.func.vjp(project, x, wq, wk, wv, *x.new_zeros(3, WIDTH))[1]((dx, dq, dk, dv))
+
+    rows, kernels = (
+        torch.randn(5, BATCH * TARGET, WIDTH).half(),
+        torch.randn(3, WIDTH, WIDTH).half(),
+    )
+    args = rows[0], *kernels, *torch.randn(5, WIDTH).half(), TARGET, HEADS
+    check(torch_npu.npu_fused_attention_layernorm_qkv_fwd, forward, *args, opcheck="static")
+    args = *rows[:3], *kernels, *rows[3:]
+    check(torch_npu.npu_fused_attention_qkv_grad, backward, *args, opcheck=True)
+
+
+def test_layernorm_backward():
+    def reference(grad, x, shape, _mean, _variance, gamma, beta):
+        return torch.func.vjp(lambda x, *rest: F.layer_norm(x, shape, *rest), x, gamma, beta)[1](
+            grad
+        )
+
+    grad, x = torch.randn(2, 5, WIDTH)
+    args = grad, x, [WIDTH], x.mean(1), x.var(1, correction=0), *torch.randn(2, WIDTH)
+    check(torch_npu.npu_layernorm_grad, reference, *args, opcheck=True)
