@@ -58,7 +58,7 @@ def refusal(
     message: str, kind: str = "constraint", error: type[Exception] = RuntimeError
 ) -> Refusal:
     """A Refusal that is also an `error`, for where the vendor's callers catch that type."""
-    made = _refusal_type(error)(message)
+    made = _refusal_type(error)(message)  # type: ignore[arg-type]
     made.kind = kind
     return made
 

@@ -177,7 +177,7 @@ def overloads_by_operator() -> list[list[Operator]]:
 
 def publish() -> dict[str, Function]:
     """Give each operator its `help`, and return what belongs in `torch_npu` itself, by name."""
-    exports = {}
+    exports: dict[str, Function] = {}
     for overloads in overloads_by_operator():
         packet = overloads[0].packet
         packet.__doc__ = WRAPPERS.get(packet.__name__, packet).__doc__ = manual.entry(overloads)
