@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention.atb.batches import top_level_operator
+from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.cache import kv_cache, pages
 
 _STORED = (*checks.HALVES, torch.int8)

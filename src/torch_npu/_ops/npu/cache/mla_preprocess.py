@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_npu._ops.define import checks, variants
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention.atb.latent import CACHE_MODES, latent_pages
 from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.cache.latent import CACHE_MODES, latent_pages
 from torch_npu._ops.npu.layers.rms_norm import normalise
 from torch_npu._ops.npu.layers.rope import rotate
 from torch_npu._ops.npu.quant.atb_layers import normalise_with_bias

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch_npu._ops.define import checks, dtype_codes, variants
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention import sequence as core
-from torch_npu._ops.npu.attention.infer.attend import HEAD_COUNTS
+from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 from torch_npu._ops.npu.layers.rms_norm import normalise
 from torch_npu._ops.npu.layers.rope import rotate_deinterleaved
 from torch_npu._ops.npu.quant.integers import quantise, quantise_rows
@@ -198,8 +198,8 @@ def _slots(call: Any, block_size: int) -> Tensor:
         lengths = [rows[1]] * rows[0]
     else:
         checks.require(call.actual_seq_len is not None, "this cache_mode needs actual_seq_len.")
-        spans = core.spans_from_ends("actual_seq_len", call.actual_seq_len.tolist(), rows[0])
-        lengths = list(map(core.size, spans))
+        runs = spans.packed("actual_seq_len", call.actual_seq_len.tolist(), rows[0], totals=True)
+        lengths = list(map(spans.size, runs))
     return pages.block_slots(call.cache_index, lengths, block_size, "cache_index")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_npu._formats import Format, storage
 from torch_npu._ops.chip import refuse_mixed_devices
 from torch_npu._ops.define import checks
-from torch_npu._ops.npu.attention import sequence as core
+from torch_npu._ops.npu import spans
 
 # PyTorch cannot assign to these by index.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
@@ -118,7 +118,9 @@ def gather(
     counts = lengths[1].tolist()
     if cumulative:
         checks.require(counts[:1] == [0], f"{lengths[0]} must start with 0 if it is cumulative.")
-        counts = list(map(core.size, core.spans_from_ends(lengths[0], counts[1:], counts[-1])))
+        counts = list(
+            map(spans.size, spans.packed(lengths[0], counts[1:], counts[-1], totals=True))
+        )
     checks.require_shape(*table, (None, None))
     checks.require(len(table[1]) >= len(counts), f"{table[0]} needs a row for each sequence.")
     checks.require_shape(*starts, (len(counts),))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks, variants
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.npu.attention.atb.batches import top_level_operator
+from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.layers import rope
 from torch_npu._ops.npu.layers.rms_norm import normalise
 from torch_npu._ops.npu.quant.integers import quantise

@@ -1,14 +1,12 @@
 """What ATB's attention operators share: packed queries, paged keys and kinds of mask."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks, variants
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import Function, operator
 from torch_npu._ops.npu.attention import sequence as core
 from torch_npu._ops.npu.cache import pages
 
@@ -18,11 +16,6 @@ Keys = Iterable[tuple[Tensor, Tensor]]  # each sequence's keys and values
 
 NORM, ALIBI, NORM_COMPRESS, ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT = range(1, 6)
 ALIBI_BY_HEAD = "a compressed ALiBi mask of shape (heads, length, 128)"
-
-
-def top_level_operator(schema: str, **options: Any) -> Callable[[Function], Function]:
-    """An ATB operator that the vendor exports from `torch_npu` itself."""
-    return operator(f"atb::{schema}", exported_as=[schema.partition("(")[0]], **options)
 
 
 def unmasked(number: int, queries: int, keys: int) -> core.Visibility:

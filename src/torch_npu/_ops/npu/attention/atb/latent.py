@@ -10,7 +10,7 @@ from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import operator
 from torch_npu._ops.npu.attention import sequence as core
 from torch_npu._ops.npu.attention.atb import batches
-from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.cache.latent import CACHE_MODES, latent_pages
 
 _MLA = (
     "Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope, Tensor block_tables, "
@@ -22,17 +22,6 @@ _MLA_OPTIONS = (
 )
 _WITH_LSE = f"{_MLA}, bool return_lse, {_MLA_OPTIONS}"
 _NAME = "atb::npu_multi_head_latent_attention"
-CACHE_MODES = (None, "krope_ctkv", "int8_nzcache", "nzcache")
-
-
-def latent_pages(name: str, cache: Tensor, mode: str | None, size: int) -> Tensor:
-    """The pages of a cache with one head."""
-    if mode in (None, "krope_ctkv"):
-        checks.require_shape(name, cache, (None, None, 1, size))
-        return cache
-    lanes = 32 if cache.itemsize == 1 else 16
-    checks.require_shape(name, cache, (None, size // lanes, None, lanes))
-    return pages.tokens_first(cache)
 
 
 def _masking(given: dict[str, Any]) -> batches.Masking:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks, variants
 from torch_npu._ops.define.registry import operator
+from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.attention import sequence as core
 from torch_npu._ops.npu.attention.atb import batches
-from torch_npu._ops.npu.attention.atb.batches import top_level_operator
 from torch_npu._ops.npu.cache import pages
 from torch_npu._ops.npu.quant.integers import scale_values
 

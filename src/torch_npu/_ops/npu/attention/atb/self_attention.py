@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.registry import operator
+from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.attention import sequence as core
 from torch_npu._ops.npu.attention.atb import batches
-from torch_npu._ops.npu.attention.atb.batches import top_level_operator
 
 _QKV = "Tensor query, Tensor key, Tensor value"
 _SIZES = "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads"

@@ -15,9 +15,8 @@ from torch_npu._ops.npu.attention.infer import masks as infer_masks
 from torch_npu._ops.npu.attention.infer import scales as infer_scales
 from torch_npu._ops.npu.attention.infer.geometry import Geometry, to_bsnd
 from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 from torch_npu._ops.npu.quant.integers import unpack_int4
-
-HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)  # that kernels for latent attention take
 
 
 def infer(call: Any) -> tuple[Tensor, Tensor]:

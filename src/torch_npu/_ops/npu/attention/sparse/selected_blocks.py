@@ -12,8 +12,8 @@ from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import operator
 from torch_npu._ops.npu.attention import sequence as core
-from torch_npu._ops.npu.attention.infer.attend import HEAD_COUNTS
 from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 
 _NO_WINDOW = 9223372036854775807
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor sparse_indices"
