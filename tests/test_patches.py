@@ -35,3 +35,12 @@ def test_a_process_can_fork_after_a_backward_and_prints_and_exits_without_warnin
     """
     process = start_python(code, NPU_EMULATOR_ENGINE="cpu", CUDA_VISIBLE_DEVICES="")
     assert finish(process) == ("", "")
+
+
+def test_the_devices_that_a_backward_would_reach():
+    from torch_npu._patches import _leaf_devices
+
+    on_npu, on_cpu = (torch.ones(2, device=d, requires_grad=True) for d in ("npu", "cpu"))
+    loss = (on_npu.cpu() * on_cpu).sum()
+    assert _leaf_devices([loss]) == {"npu", "cpu"}
+    assert _leaf_devices([torch.autograd.graph.get_gradient_edge(on_npu * 2)]) == {"npu"}

@@ -39,7 +39,7 @@ def assert_same_bits(got, want):
 @pytest.mark.parametrize("processor", [None, *["x86-64"] * (platform.machine() == "x86_64")])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_precision_conversions_are_exact(dtype, processor, monkeypatch):
-    monkeypatch.setattr(cpu, "load", functools.partial(cpu.load, processor=processor))
+    monkeypatch.setattr(cpu, "load", functools.partial(cpu.load, target=processor))
     every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     assert_same_bits(convert(every_value, torch.float32), every_value.float())
 

@@ -11,6 +11,7 @@ import torch
 from torch_npu._build.cache import cached
 from torch_npu._build.compiler import run_compiler
 from torch_npu._kernels.geometry import Nest
+from torch_npu._kernels.processor import processor
 from torch_npu._kernels.spec import BLOCK, TILE, Kind, Role, Schedule, Spec, Step
 from torch_npu._kernels.tracing import Graph
 
@@ -117,7 +118,7 @@ def _streams(nest: Nest) -> bool:
 
 
 @functools.cache
-def _processor() -> tuple[str, ...]:
+def _host() -> tuple[str, ...]:
     """What decides the instructions that we may use. A cache may be shared between machines."""
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     lines = re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first, re.MULTILINE)
@@ -125,15 +126,16 @@ def _processor() -> tuple[str, ...]:
 
 
 @functools.cache
-def load(spec: Spec, device: torch.device, processor: str | None = None) -> int:
+def load(spec: Spec, device: torch.device, target: str | None = None) -> int:
     """The address of the kernel, compiled for this machine or for the named LLVM processor."""
+    target = target or processor().target
 
     def build(library: Path) -> None:
         from torch_npu._kernels.cpu_compiler import object_code
 
         code = library.with_suffix(".o")
-        code.write_bytes(object_code(spec, processor))
+        code.write_bytes(object_code(spec, target))
         run_compiler("-shared", "-nostdlib", "-Wl,-z,defs", code, "-lc", "-o", library)
 
-    library = ctypes.CDLL(str(cached(spec.cache_name(processor or _processor()) + ".so", build)))
+    library = ctypes.CDLL(str(cached(spec.cache_name(target or _host()) + ".so", build)))
     return ctypes.cast(library.kernel, ctypes.c_void_p).value or 0

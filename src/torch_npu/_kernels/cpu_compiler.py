@@ -22,7 +22,9 @@ def object_code(spec: Spec, processor: str | None = None) -> bytes:
     """Compile for this machine, or for the processor with that LLVM name."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features = "" if processor else binding.get_host_cpu_features().flatten()
+    features = binding.get_host_cpu_features().flatten()
+    if processor:
+        features = "" if processor == "x86-64" else "+f16c"
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         processor or binding.get_host_cpu_name(), features, opt=3, reloc="pic", codemodel="small"
     )

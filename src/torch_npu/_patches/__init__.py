@@ -1,7 +1,6 @@
 """Every patch to PyTorch's private parts. Each has its reason here and a test in test_patches."""
 
 import functools
-import re
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch_npu._formats import storage
 from torch_npu._patches import distributed
 from torch_npu.utils._module import cast_weight
 
-_NO_STREAM_ASSERTION = re.compile(r"opt_\w+_stream.* INTERNAL ASSERT FAILED")
 _ONE_ACCELERATOR = (
     "PyTorch runs autograd for one accelerator in a process, and here that is npu, so a backward "
     "through another one's tensors cannot work. Move them to npu, or run without the emulator: "
@@ -41,20 +39,30 @@ def _run_backward_on_the_calling_thread() -> None:
     start_threads = functools.cache(native.start_autograd_without_devices)
 
     class CallingThreadEngine(torch._C._ImperativeEngine):
-        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        def run_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
             start_threads()
             outer = native.suspend_kernels(torch._C._are_functorch_transforms_active())
             try:
                 with torch.autograd.set_multithreading_enabled(False):
-                    return super().run_backward(*args, **kwargs)
+                    return super().run_backward(tensors, *args, **kwargs)
             except RuntimeError as error:
-                if _NO_STREAM_ASSERTION.search(str(error)):
+                if "cuda" in _leaf_devices(tensors):
                     raise RuntimeError(_ONE_ACCELERATOR) from error
                 raise
             finally:
                 native.suspend_kernels(outer)
 
     torch.autograd.Variable._execution_engine = CallingThreadEngine()
+
+
+def _leaf_devices(roots: Any) -> set[str]:
+    """The device types of the tensors that a backward from these tensors or edges would reach."""
+    pending = {root.grad_fn if torch.is_tensor(root) else root.node for root in roots}
+    seen = set()
+    while pending := pending - seen - {None}:
+        seen |= pending
+        pending = {following for node in pending for following, _ in node.next_functions}
+    return {node.variable.device.type for node in seen if hasattr(node, "variable")}
 
 
 def _keep_formats_in_deep_copies() -> None:

@@ -70,10 +70,7 @@ bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::
 }
 
 bool lacks_half_kernel(const c10::Error& error) {
-  std::string_view message = error.what_without_backtrace();
-  auto says = [&](std::string_view words) { return message.find(words) != message.npos; };
-  return (says("not implemented for") || says("nsupported dtype")) &&
-         (says("Half") || says("BFloat16"));
+  return dynamic_cast<const c10::NotImplementedError*>(&error);
 }
 
 void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from torch_npu._chips.settings import settings
+from torch_npu._kernels.processor import processor
 from torch_npu._ops.aten.kernels import HALF_TYPES
 from torch_npu._ops.bridge import WIDENS, replace, route, route_families, route_positions
 
 # Up to fifty times slower than in float32, unless the CPU has instructions for the dtype.
-_SLOW = """
-    mm addmm _addmm_activation bmm baddbmm addbmm convolution _convolution convolution_backward
-    _slow_conv2d_forward _slow_conv2d_backward slow_conv3d_forward slow_conv_dilated2d
-    slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-"""
+# With them, each sums in float32 and rounds once. One that does not belongs in the next list.
+_SLOW = "mm addmm bmm baddbmm convolution _convolution convolution_backward"
 # These round partial sums or intermediate values.
 _INACCURATE = """
+    _addmm_activation addbmm _slow_conv2d_forward _slow_conv2d_backward slow_conv3d_forward
+    slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward
     _batch_norm_with_update _embedding_bag_backward _embedding_bag_dense_backward _log_softmax
     _log_softmax_backward_data _native_batch_norm_legit _segment_reduce_backward
@@ -62,12 +62,6 @@ _FLOAT32_ARGUMENTS = {
 }
 
 
-def _cpu_has_bfloat16() -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    features = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
-    return torch.backends.mkldnn.is_available() and any(map(capabilities.get, features))
-
-
 def _with_wide_activations(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Given float32 weights, the CPU's normalisations still sum their gradients in half."""
 
@@ -83,7 +77,7 @@ def _with_wide_activations(backward: Callable[..., Any]) -> Callable[..., Any]:
 def register() -> None:
     if settings().engine != "cpu":
         return
-    route_families(_SLOW, widens_float16=True, widens_bfloat16=not _cpu_has_bfloat16())
+    route_families(_SLOW, widens_float16=True, widens_bfloat16=not processor().has_bfloat16)
     route_families(_INACCURATE, **WIDENS)
     for name in _INACCURATE_OVERLOADS.split():
         route(name, **WIDENS)

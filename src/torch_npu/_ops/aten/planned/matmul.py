@@ -11,6 +11,7 @@ import torch
 from torch_npu._kernels.copy import same
 from torch_npu._kernels.geometry import Loop, Nest, Operand, broadcast_shape
 from torch_npu._kernels.plan import Plan, Results
+from torch_npu._kernels.processor import processor
 from torch_npu._kernels.spec import Kind, Role
 from torch_npu._kernels.tracing import Number, Value, row_sum, trace
 from torch_npu._ops.planning import plans, share_a_float_type
@@ -22,8 +23,7 @@ _LEAST_WORK = 1 << 22  # multiplications
 
 
 def suits_tiles() -> bool:
-    """Our tile fills AVX2's registers. With wider ones, ATen's libraries are ahead."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return processor().suits_tiles
 
 
 def multiply(plan: Plan, left: Operand, right: Operand, out: Operand | None = None) -> Operand:

@@ -1,0 +1,38 @@
+"""Every choice that depends on the host's processor. None of them may change the accuracy.
+
+A test makes the machine act as a lesser one by naming it in `VARIABLE`, before the import.
+"""
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+
+VARIABLE = "_NPU_EMULATOR_PROCESSOR"
+
+
+class Processor(NamedTuple):
+    target: str | None  # LLVM's name for what our kernels are compiled for; None is the host
+    suits_tiles: bool  # our product fills AVX2's registers; with wider ones, ATen's are ahead
+    has_bfloat16: bool  # ATen's bfloat16 products are faster than its float32 ones
+
+
+KINDS = {
+    "x86-64": Processor("x86-64", suits_tiles=False, has_bfloat16=False),
+    "avx2": Processor("haswell", suits_tiles=True, has_bfloat16=False),
+    "avx512": Processor("skylake-avx512", suits_tiles=False, has_bfloat16=False),
+}
+
+
+@functools.cache
+def processor() -> Processor:
+    if kind := os.environ.get(VARIABLE):
+        return KINDS[kind]
+    features = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
+    has_bfloat16 = any(map(torch.cpu.get_capabilities().get, features))
+    return Processor(
+        None,
+        suits_tiles=torch.backends.cpu.get_cpu_capability() == "AVX2",
+        has_bfloat16=has_bfloat16 and torch.backends.mkldnn.is_available(),
+    )
