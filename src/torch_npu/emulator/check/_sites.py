@@ -17,7 +17,7 @@ import torch
 from torch_npu.emulator.check._findings import Site
 
 UNKNOWN = Site("<unknown>", 0)
-PACKAGE = str(Path(__file__).parent.parent) + os.sep
+PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _REMEMBERED_CALLS = 1 << 18
 _MOST_NODES_PER_CALL = 1 << 12
 
@@ -28,8 +28,15 @@ class _Owner(enum.IntEnum):
     RUNTIME = 2  # Python, PyTorch, this package and generated code
 
 
+def _owner(frame: FrameType) -> _Owner:
+    file = frame.f_code.co_filename
+    if file == "<string>" and "__file__" in frame.f_globals:  # such as a dataclass's __init__
+        return _Owner.RUNTIME
+    return _owner_of_file(file)
+
+
 @functools.cache
-def _owner(file: str) -> _Owner:
+def _owner_of_file(file: str) -> _Owner:
     def within(*folders: str) -> bool:
         return file.startswith(tuple(os.path.join(folder, "") for folder in folders))
 
@@ -43,8 +50,8 @@ def _owner(file: str) -> _Owner:
 
 def best_site(lines: Iterable[tuple[FrameType, int]]) -> Site:
     """The first of the user's own lines. Failing that, the first in a library."""
-    sites = [Site(frame.f_code.co_filename, line) for frame, line in lines]
-    return min(sites, key=lambda site: _owner(site.file), default=UNKNOWN)
+    best = min(lines, key=lambda line: _owner(line[0]), default=None)
+    return Site(best[0].f_code.co_filename, best[1]) if best else UNKNOWN
 
 
 class Sites(threading.local):
@@ -58,7 +65,7 @@ class Sites(threading.local):
         library = None
         while frame:
             code = frame.f_code
-            owner = _owner(code.co_filename)
+            owner = _owner(frame)
             if owner is _Owner.USER:
                 return Site(code.co_filename, frame.f_lineno)
             if owner is _Owner.LIBRARY:
