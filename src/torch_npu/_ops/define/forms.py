@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import checks, dtype_codes
 from torch_npu._ops.define.binding import Arguments
 
 Run = Callable[[Arguments], Any]
@@ -72,6 +72,27 @@ class Workspace(Form):
     def __call__(self, run: Run, arguments: Arguments) -> Any:
         run(pytree.tree_map_only(Tensor, lambda tensor: tensor.to("meta"), arguments))
         return next(iter(arguments.values())).new_empty(0, dtype=torch.uint8)
+
+
+class Refuses(Form):
+    """Keeps from the function the arguments that a call must leave unset. Each is a list of names.
+
+    The vendor has no use yet for `reserved` ones, the emulator lacks `absent` ones, and `overrides`
+    name the Ascend 950's types.
+    """
+
+    def __init__(self, *, reserved: str = "", absent: str = "", overrides: str = "") -> None:
+        self._reserved, self._overrides = reserved.split(), overrides.split()
+        self.own = [*self._reserved, *absent.split(), *self._overrides]
+        self.note = f"refuses {', '.join(self.own)}"
+
+    def __call__(self, run: Run, arguments: Arguments) -> Any:
+        dtype_codes.refuse_overrides(**{name: arguments[name] for name in self._overrides})
+        for name in self.own:
+            if isinstance(arguments[name], Tensor) or arguments[name]:
+                checks.require(name not in self._reserved, f"{name} is reserved, and must be None.")
+                checks.absent(name)
+        return run(arguments)
 
 
 def fill(name: str, target: Tensor, result: Tensor) -> None:

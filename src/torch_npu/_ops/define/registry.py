@@ -59,7 +59,8 @@ def operator(
     - `fake`: infers the results' shapes, where the function cannot run without values.
     - `gradient`: a `Gradient`.
     - `planner`: plans our own kernel, which takes the calls that it can.
-    - `form`: makes this schema an `Out`, `OnCopies` or `Workspace` form of the function.
+    - `form`: makes this schema an `Out`, `OnCopies` or `Workspace` form of the function, or one
+      that `Refuses` some arguments.
     - `with_out`: also registers `NAME.out`, which resizes its keyword `out` to the one result.
     - `hidden_writes`: a `HiddenWrites`.
     - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats. It may return
