@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from torch_npu._chips import rules
-from torch_npu._chips.rules import refuse, require
+from torch_npu._chips.rules import refuse as refuse
 from torch_npu._chips.rules import relies_on as relies_on
+from torch_npu._chips.rules import require
 from torch_npu._chips.settings import settings
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -26,6 +27,12 @@ class Absent(NotImplementedError):
 
 def absent(what: str) -> NoReturn:
     raise Absent(f"{what} is not implemented in the emulator.")
+
+
+def absent_if_set(**flags: bool) -> None:
+    for name, is_set in flags.items():
+        if is_set:
+            absent(f"{name}=True")
 
 
 def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:

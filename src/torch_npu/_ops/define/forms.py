@@ -64,6 +64,17 @@ class OnCopies(Form):
         return *pytree.tree_leaves(() if results is None else results), *copies.values()
 
 
+class OutOfPlace(Form):
+    """The form without the trailing underscore, over the function that changes `self`."""
+
+    note = "leaves self as it is, and returns a changed copy"
+
+    def __call__(self, run: Run, arguments: Arguments) -> Any:
+        copy = pytree.tree_map(Tensor.clone, arguments["self"])
+        run(arguments | {"self": copy})
+        return copy
+
+
 class Workspace(Form):
     """Checks the arguments, and returns the workspace, which the emulator has no use for."""
 

@@ -10,6 +10,7 @@ from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import operator
+from torch_npu._ops.npu import spans
 
 _UPDATE = "Tensor indices, Tensor updates"
 _LIST_UPDATE = f"{_UPDATE}, Tensor? mask=None, str reduce='update', int axis=-2"
@@ -79,38 +80,12 @@ def scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return scatter_nd_update_(x.clone(), indices, updates)
 
 
-def write_spans(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    """Write each of `updates` into a batch entry of x, from a start along `axis`.
-
-    `indices` holds a start for each entry, or a (batch entry, start) row for each update.
-    """
-    axis = checks.require_dim("axis", axis, x)
-    checks.require(axis > 0, "axis must not be the first dimension, which is the batch.")
-    checks.require_shape("updates", updates, (None, *x.shape[1:axis], None, *x.shape[axis + 1 :]))
-    count, length = updates.shape[0], updates.shape[axis]
-    checks.require_shape("indices", indices, (count,), (count, 2), () if count == 1 else (count,))
-    checks.require(
-        length <= x.shape[axis] and (indices.dim() == 2 or count <= x.shape[0]),
-        f"updates has shape {tuple(updates.shape)}, which does not fit into {tuple(x.shape)}.",
-    )
-    checks.limit_dtype(checks.INDICES, indices=indices)
-    if indices.dim() == 2:
-        entries, starts = indices.long().unbind(1)
-        checks.require_indices("indices[:, 0]", entries, 0, x.shape[0])
-    else:
-        entries, starts = torch.arange(count, device=x.device), indices.long().reshape(count)
-    checks.require_indices("indices", starts, 0, x.shape[axis] - length + 1)
-    places = starts[:, None] + torch.arange(length, device=x.device)
-    x.movedim(axis, 1).index_put_((entries[:, None], places), updates.movedim(axis, 1).to(x.dtype))
-    return x
-
-
 @operator(f"scatter_update_(Tensor(a!) self, {_UPDATE}, int axis) -> Tensor(a!)")
 def scatter_update_(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     checks.limit_rank("self", x, *range(2, 9))
     checks.limit_same_dtype((*checks.FLOATS, torch.int8, torch.int32), self=x, updates=updates)
     checks.limit(x.numel() > 0 and updates.numel() > 0, "self and updates must not be empty")
-    return write_spans(x, indices, updates, axis)
+    return spans.write(x, indices, updates, axis)
 
 
 @operator(f"scatter_update(Tensor self, {_UPDATE}, int axis) -> Tensor")

@@ -7,19 +7,40 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 
 @operator(
     "npu_ifmr(Tensor data, Tensor data_min, Tensor data_max, Tensor cumsum, float min_percentile, "
     "float max_percentile, float search_start, float search_end, float search_step, "
-    "bool with_offset) -> (Tensor, Tensor)"
+    "bool with_offset) -> (Tensor, Tensor)",
+    ALL_CHIPS,
 )
 def ifmr(
     data: Tensor, least: Tensor, greatest: Tensor, cumsum: Tensor, low_share: float,
     high_share: float, start: float, end: float, step: float, with_offset: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Stretch the histogram's percentile range by each factor; keep the best int8 round trip."""
+    """Searches for the int8 scale that loses least, by input feature map reconstruction.
+
+        low, high = the histogram's values at 1 - min_percentile and at max_percentile
+        for factor in arange(search_start, search_end, search_step):
+            scale = (high * factor - low) / 255            with_offset
+            scale = max(|low|, |high|) * factor / 127      without
+        keep the scale whose round trip of data has the least squared error
+
+    Args:
+        data: float16 or float32.
+        data_min, data_max: its extremes, each of shape (1,).
+        cumsum: the running totals of its histogram, in int32.
+        min_percentile, max_percentile: the shares of the data to keep above `low` and below `high`.
+        search_start, search_end, search_step: the positive factors to try.
+        with_offset: whether the range may be asymmetric. It then always includes 0.
+
+    Returns:
+        The scale and the offset, each of shape (1,).
+
+    Evidence: op-plugin's IfmrKernelNpu.cpp and test_ifmr.py.
+    """
     checks.require_shape("data_min", least, (1,))
     checks.require_shape("data_max", greatest, (1,))
     checks.require_rank("cumsum", cumsum, 1)

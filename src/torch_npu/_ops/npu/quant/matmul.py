@@ -1,15 +1,14 @@
 """Matrix products of int8 or packed int4 tensors, and of floating inputs with such weights."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torch_npu._formats import Format, storage
 from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.dtype_codes import INT4
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.quant import integers
 from torch_npu._ops.npu.quant.integers import PACKED_SCALES, SCALE_DTYPES
 
@@ -58,14 +57,26 @@ def _sums(a: Tensor, b: Tensor, bias: Tensor | None, **scales: Tensor | None) ->
     return sums
 
 
-def _limit_dtypes(
-    result: torch.dtype,
-    scale: Tensor,
-    offset: Tensor | None,
-    token_scale: Tensor | None,
-    bias: Tensor | None,
-) -> None:
+@dataclass(frozen=True)
+class _Matmul:
+    x1: Tensor
+    x2: Tensor
+    scale: Tensor
+    offset: Tensor | None
+    pertoken_scale: Tensor | None
+    bias: Tensor | None
+    output_dtype: int | None
+    x1_dtype: int | None
+    x2_dtype: int | None
+    pertoken_scale_dtype: int | None
+    scale_dtype: int | None
+    group_sizes: list[int] | None
+    y_scale: Tensor | None
+
+
+def _limit_dtypes(call: _Matmul, result: torch.dtype) -> None:
     """The combinations that the chip has kernels for, with scales by column or by tensor."""
+    offset, token_scale = call.offset, call.pertoken_scale
     scales: tuple[torch.dtype, ...] = (torch.float32, *PACKED_SCALES)
     biases: tuple[torch.dtype, ...] = (torch.int32,)
     if result == torch.int32:
@@ -75,8 +86,8 @@ def _limit_dtypes(
     elif token_scale is not None:
         scales, biases = (torch.float32,), (torch.int32, *checks.FLOATS)
     context = f"for {str(result).removeprefix('torch.')} output"
-    checks.limit_dtype(scales, **{f"scale, {context},": scale})
-    checks.limit_dtype(biases, **{f"bias, {context},": bias})
+    checks.limit_dtype(scales, **{f"scale, {context},": call.scale})
+    checks.limit_dtype(biases, **{f"bias, {context},": call.bias})
     checks.limit_dtype([torch.float32], offset=offset, pertoken_scale=token_scale)
     checks.require(offset is None or result == torch.int8, "offset needs int8 output.")
     checks.require(
@@ -84,14 +95,14 @@ def _limit_dtypes(
     )
 
 
-def _check_groups(a: Tensor, b: Tensor, scale: Tensor, token_scale: Tensor | None) -> Tensor:
-    """Check a product with per-group scales, and return the column of token scales."""
+def _product_by_groups(call: _Matmul, a: Tensor, b: Tensor) -> Tensor:
+    """The unrounded product with int4 weights whose scales may change along k."""
+    scale, offset, token_scale = call.scale, call.offset, call.pertoken_scale
+    checks.require(call.bias is None, "bias must be None with these dtypes and shapes.")
     checks.require_rank("x1", a, 2)
     checks.require_rank("x2", b, 2)
-    checks.require(
-        token_scale is not None, "pertoken_scale is needed with these dtypes and shapes."
-    )
-    assert token_scale is not None
+    if token_scale is None:
+        checks.refuse("pertoken_scale is needed with these dtypes and shapes.")
     (m, k), n = a.shape, b.shape[1]
     checks.require_shape("scale", scale, (n,), (k // _GROUP_SIZE, n))
     checks.require_shape("pertoken_scale", token_scale, (m, 1), (m,))
@@ -99,28 +110,18 @@ def _check_groups(a: Tensor, b: Tensor, scale: Tensor, token_scale: Tensor | Non
     checks.require(
         scale.dim() == 1 or k % _GROUP_SIZE == 0, f"k is {k}, not a multiple of {_GROUP_SIZE}."
     )
-    return token_scale.reshape(m, 1)
-
-
-def _int8_by_int4(a: Tensor, b: Tensor, scale: Tensor, assist: Tensor | None) -> Tensor:
-    checks.require(assist is not None, "offset is needed when x1 is int8 and x2 is packed int4.")
-    checks.require_shape("offset", assist, b.shape[1:])
-    checks.limit_dtype(PACKED_SCALES, scale=scale)
-    checks.limit_dtype([torch.float32], offset=assist)
-    return integers.mixed_product(a, b, scale, assist)
-
-
-def _int4_by_groups(a: Tensor, b: Tensor, scale: Tensor, zero_points: Tensor | None) -> Tensor:
-    checks.require(zero_points is not None, "offset is needed with a 2-D scale.")
-    assert zero_points is not None
-    checks.require_shape("offset", zero_points, scale.shape)
-    checks.limit_dtype([torch.float32], scale=scale)
-    checks.limit_dtype([torch.float16], offset=zero_points)
-    checks.limit_multiple("k, with a 2-D scale,", a.shape[1], 1024)
-    checks.limit_multiple("n, with a 2-D scale,", b.shape[1], 256)
-    group_sums = a.unflatten(1, (scale.shape[0], _GROUP_SIZE)).sum(-1)
-    shift = wide(scale) * zero_points
-    return integers.scaled_product(a, b, scale) - group_sums.to(shift.dtype) @ shift
+    mixed = call.x1.dtype == torch.int8
+    if offset is None:
+        case = "when x1 is int8 and x2 is packed int4" if mixed else "with a 2-D scale"
+        checks.refuse(f"offset is needed {case}.")
+    checks.require_shape("offset", offset, (n,) if mixed else scale.shape)
+    checks.limit_dtype(PACKED_SCALES if mixed else [torch.float32], scale=scale)
+    checks.limit_dtype([torch.float32 if mixed else torch.float16], offset=offset)
+    if mixed:
+        return integers.mixed_product(a, b, scale, offset) * token_scale.reshape(m, 1)
+    shift = wide(scale) * offset
+    shift = a.unflatten(1, (scale.shape[0], _GROUP_SIZE)).sum(-1).to(shift.dtype) @ shift
+    return (integers.scaled_product(a, b, scale) - shift) * token_scale.reshape(m, 1)
 
 
 @operator(
@@ -128,51 +129,82 @@ def _int4_by_groups(a: Tensor, b: Tensor, scale: Tensor, zero_points: Tensor | N
     "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, "
     "int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None, "
     "int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
+    ALL_CHIPS,
     missing="scales for 128 by 128 blocks",
 )
-def quant_matmul(
-    x1: Tensor,
-    x2: Tensor,
-    scale: Tensor,
-    *,
-    offset: Tensor | None,
-    pertoken_scale: Tensor | None,
-    bias: Tensor | None,
-    output_dtype: int | None,
-    group_sizes: list[int] | None,
-    **overrides: Any,
-) -> Tensor:
-    dtype_codes.refuse_overrides(**overrides)
-    result = dtype_codes.decode("output_dtype", output_dtype, RESULTS)
-    a, b = _operands(x1, x2)
-    sizes = list(group_sizes or [0, 0, 0])
+def quant_matmul(call: _Matmul) -> Tensor:
+    """The exact product of int8 or int4 matrices, which is then scaled.
+
+        y = (x1 @ x2 + bias) * scale * pertoken_scale    with an int32 bias
+        y = x1 @ x2 * scale * pertoken_scale + bias      with a floating one
+        y = round(y) + offset                            for int8 output
+
+    int4 is packed eight to an int32 along the contiguous dimension, the first in the lowest bits.
+    An int4 `x2` may have a row of scales for each 256 of its rows. Two cases take matrices only,
+    need `offset` and `pertoken_scale`, and allow no `bias`:
+
+        y = ((x1 - 8) @ (x2 * scale) + offset) * pertoken_scale    int8 by int4
+        y = x1 @ ((x2 - offset) * scale) * pertoken_scale          int4 by int4, with a 2-D scale
+
+    Args:
+        x1, x2: (..., m, k) and (..., k, n), with 2 to 6 dimensions and last sizes below 65536.
+        scale: one value, or one for each column. It is float32; or bfloat16, for bfloat16 and int32
+            output; or packed by `npu_trans_quant_param`, for int8 and float16 output without
+            `pertoken_scale`. For int8 by int4 it must be packed.
+        offset: one float32 value, or one for each column. For int8 by int4, pass `8 * (x2 *
+            scale).sum(0)`. With a 2-D scale of int4 by int4, it has that shape in float16.
+        pertoken_scale: m float32 values, for floating output.
+        bias: (n,), or (batch, 1, n) for a 3-D result. It may be floating only for bfloat16 output
+            or with `pertoken_scale`.
+        output_dtype: int8 (the default), float16, bfloat16, or int32, to which no scale is applied.
+        group_sizes: None or zeros, or [0, 0, 256] for scales by group.
+        x1_dtype, x2_dtype, pertoken_scale_dtype, scale_dtype, y_scale: None; they are for the
+            Ascend 950.
+
+    Returns:
+        y, of shape (..., m, n).
+
+    Differences: for int8 and float16 output the chip cuts a float32 scale to 19 bits. Here it is
+    used whole. A 310P gets the dtypes of an Atlas A2.
+
+    Evidence: op-plugin's torch_npu-npu_quant_matmul.md, QuantMatmulKernelNpuOpApi.cpp and
+    test_npu_quant_matmul.py, and vllm-ascend's w4a8.py.
+    """
+    dtype_codes.refuse_overrides(
+        x1_dtype=call.x1_dtype,
+        x2_dtype=call.x2_dtype,
+        pertoken_scale_dtype=call.pertoken_scale_dtype,
+        scale_dtype=call.scale_dtype,
+        y_scale=call.y_scale,
+    )
+    scale, offset, token_scale, bias = call.scale, call.offset, call.pertoken_scale, call.bias
+    result = dtype_codes.decode("output_dtype", call.output_dtype, RESULTS)
+    a, b = _operands(call.x1, call.x2)
+    sizes, is_int4 = list(call.group_sizes or [0, 0, 0]), call.x1.dtype == torch.int32
     if sizes == [1, 128, 128]:
         checks.absent(f"group_sizes={sizes}")
-    mixed = x1.dtype != x2.dtype
-    if mixed or (x1.dtype == torch.int32 and scale.dim() == 2):
+    if call.x1.dtype != call.x2.dtype or (is_int4 and scale.dim() == 2):
         checks.require_choice("group_sizes", sizes, ([0, 0, 0], [0, 0, _GROUP_SIZE]))
         checks.require_choice("output_dtype", result, checks.HALVES)
-        checks.require(bias is None, "bias must be None with these dtypes and shapes.")
-        token_scale = _check_groups(a, b, scale, pertoken_scale)
-        multiply = _int8_by_int4 if mixed else _int4_by_groups
-        return (multiply(a, b, scale, offset) * token_scale).to(result)
+        return _product_by_groups(call, a, b).to(result)
 
     checks.require_choice("group_sizes", sizes, [[0, 0, 0]])
-    checks.require_shape("pertoken_scale", pertoken_scale, a.shape[-2:-1])
-    _limit_dtypes(result, scale, offset, pertoken_scale, bias)
-    if x1.dtype == torch.int32:
-        halves = checks.HALVES if pertoken_scale is not None else [torch.float16]
+    checks.require_shape("pertoken_scale", token_scale, a.shape[-2:-1])
+    _limit_dtypes(call, result)
+    if is_int4:
+        halves = checks.HALVES if token_scale is not None else [torch.float16]
         checks.limit_choice("output_dtype, for int4 inputs,", result, halves)
     sums = _sums(a, b, bias, scale=scale, offset=offset)
-    if result == torch.int32:  # the scale is required, but not applied
+    if result == torch.int32:
         return sums if bias is None else (sums + bias).int()
-    values = integers.dequantise(sums, scale, pertoken_scale, bias)
+    values = integers.dequantise(sums, scale, token_scale, bias)
     return integers.requantise(values, scale, offset) if result == torch.int8 else values.to(result)
 
 
 @operator(
     "npu_quant_matmul_gelu(Tensor x1, Tensor x2, Tensor x1_scale, Tensor x2_scale, *, "
-    "Tensor? bias=None, str? approximate='gelu_erf') -> Tensor"
+    "Tensor? bias=None, str? approximate='gelu_erf') -> Tensor",
+    A2_A3,
 )
 def quant_matmul_gelu(
     x1: Tensor,
@@ -182,6 +214,23 @@ def quant_matmul_gelu(
     bias: Tensor | None,
     approximate: str | None,
 ) -> Tensor:
+    """`npu_quant_matmul` with a scale for each row, followed by GELU.
+
+        y = gelu((x1 @ x2 + bias) * x2_scale * x1_scale)    with an int32 bias
+        y = gelu(x1 @ x2 * x2_scale * x1_scale + bias)      with a floating one
+
+    Args:
+        x1, x2: (..., m, k) and (..., k, n), both int8 or both packed int4.
+        x1_scale: m float32 values.
+        x2_scale: one value, or one for each column, in float32 or bfloat16.
+        bias: (n,), or (batch, 1, n) for a 3-D result. With int4 it must be int32.
+        approximate: "gelu_erf" or "gelu_tanh".
+
+    Returns:
+        y, in bfloat16 if `x2_scale` or `bias` is, and otherwise in float16.
+
+    Evidence: op-plugin's torch_npu-npu_quant_matmul_gelu.md.
+    """
     checks.require_choice("approximate", approximate or "gelu_erf", ("gelu_erf", "gelu_tanh"))
     a, b = _operands(x1, x2)
     checks.require(x1.dtype == x2.dtype, "x1 and x2 must have one dtype.")
@@ -201,11 +250,27 @@ def quant_matmul_gelu(
 @operator(
     "npu_quant_matmul_reduce_sum(Tensor x1, Tensor x2, *, Tensor? x1_scale=None, "
     "Tensor? x2_scale=None) -> Tensor",
-    check_on_npu=lambda x1, x2, **_: limit_nz("x2", x2),
+    A2_A3,
+    check_on_npu=lambda *, x2: limit_nz("x2", x2),
 )
 def quant_matmul_reduce_sum(
     x1: Tensor, x2: Tensor, x1_scale: Tensor | None, x2_scale: Tensor | None
 ) -> Tensor:
+    """Scaled int8 products, summed over the batch.
+
+        y = sum(x1 @ x2 * x1_scale[..., None] * x2_scale, 0)
+
+    Args:
+        x1: (batch, m, k) in int8.
+        x2: (batch, k, n) in int8, in the FRACTAL_NZ format.
+        x1_scale: (batch, m) in float32. It is required.
+        x2_scale: (n,) in bfloat16. It is required.
+
+    Returns:
+        y, of shape (m, n) in bfloat16.
+
+    Evidence: op-plugin's torch_npu-npu_quant_matmul_reduce_sum.md.
+    """
     checks.require(
         x1_scale is not None and x2_scale is not None, "x1_scale and x2_scale are needed."
     )
@@ -219,62 +284,3 @@ def quant_matmul_reduce_sum(
     checks.limit_dtype([torch.bfloat16], x2_scale=x2_scale)
     values = integers.dequantise(integers.product(x1, x2), x2_scale, x1_scale, None)
     return values.sum(0).bfloat16()
-
-
-@operator(
-    "npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, "
-    "Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, "
-    "Tensor? bias=None, int antiquant_group_size=0, int inner_precise=0, int? weight_dtype=None) "
-    "-> Tensor"
-)
-def weight_quant_batchmatmul(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    offset: Tensor | None,
-    quant_scale: Tensor | None,
-    quant_offset: Tensor | None,
-    bias: Tensor | None,
-    group_size: int,
-    inner_precise: int,
-    weight_dtype: int | None,
-) -> Tensor:
-    dtype_codes.decode("the dtype of weight", weight.dtype, OPERANDS)
-    dtype_codes.decode("weight_dtype", weight_dtype, [INT4 if weight.itemsize == 4 else torch.int8])
-    checks.require_choice("inner_precise", inner_precise, (0, 1))
-    checks.require(x.dim() >= 2, f"x has shape {tuple(x.shape)}, but it needs 2 dimensions.")
-    checks.limit_rank("x", x, 2)
-    checks.require_rank("weight", weight, 2)
-    k = x.shape[-1]
-    n = integers.weight_columns("weight", weight, k)
-    checks.limit_range("k", k, 1, MAX_INNER_SIZE)
-    checks.limit_range("n", n, 1, MAX_INNER_SIZE)
-    checks.require(group_size >= 0, f"antiquant_group_size is {group_size}, which is negative.")
-    by_column = [(1,), (1, 1), (n,), (1, n)]
-    if group_size:
-        checks.limit_multiple("antiquant_group_size", group_size, 32)
-        checks.limit_range("antiquant_group_size", group_size, 32, k - 1)
-        checks.require_shape("antiquant_scale", scale, ((k + group_size - 1) // group_size, n))
-    else:
-        checks.require_shape("antiquant_scale", scale, *by_column)
-    checks.require_shape("antiquant_offset", offset, scale.shape)
-    checks.require_shape("bias", bias, (n,), (1, n))
-    checks.limit_dtype(checks.HALVES, x=x)
-    checks.limit_dtype((x.dtype, *PACKED_SCALES), antiquant_scale=scale)
-    is_packed = scale.dtype in PACKED_SCALES
-    checks.limit_dtype([torch.int32 if is_packed else x.dtype], antiquant_offset=offset)
-    limit_float_bias(x, bias=bias)
-
-    values = wide(x)
-    matrix = integers.antiquantise(integers.unpack_weight(weight, k), scale, offset, group_size)
-    values = integers.affine(values @ matrix.to(values.dtype), None, bias, divide=False)
-    if quant_scale is None:
-        checks.require(quant_offset is None, "quant_offset needs quant_scale.")
-        return values.to(x.dtype)
-    checks.require_shape("quant_scale", quant_scale, *by_column)
-    checks.require_shape("quant_offset", quant_offset, quant_scale.shape)
-    checks.limit_dtype((torch.float32, *PACKED_SCALES), quant_scale=quant_scale)
-    checks.limit_dtype([torch.float32], quant_offset=quant_offset)
-    return integers.requantise(
-        values * integers.scale_values(quant_scale), quant_scale, quant_offset
-    )

@@ -1,13 +1,12 @@
 """Quantises new rows and writes them into an int8 cache."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.legacy.gather_scatter import write_spans
+from torch_npu._ops.define.forms import OutOfPlace
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.quant import integers
 from torch_npu._ops.npu.quant.integers import SCALE_DTYPES
 
@@ -18,7 +17,8 @@ _ARGUMENTS = (
 )
 
 
-@operator(f"npu_quant_scatter_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)")
+@operator(f"npu_quant_scatter(Tensor self, {_ARGUMENTS}) -> Tensor", ALL_CHIPS, form=OutOfPlace())
+@operator(f"npu_quant_scatter_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", ALL_CHIPS)
 def quant_scatter_(
     cache: Tensor,
     indices: Tensor,
@@ -31,6 +31,30 @@ def quant_scatter_(
     dst_type: int | None,
     round_mode: str | None,
 ) -> Tensor:
+    """Quantises new rows and writes them into an int8 cache.
+
+        scatter_update_(self, indices, round(updates / quant_scales + quant_zero_points), axis)
+
+    Args:
+        self: int8, with 3 to 8 dimensions.
+        indices: a start along `axis` for each batch entry, or a (batch entry, start) row for each
+            update.
+        updates: float16 or bfloat16, shaped like `self` except in the first dimension and `axis`. A
+            row takes a multiple of 32 bytes.
+        quant_scales: a value for each column, in float32 or bfloat16.
+        quant_zero_points: a value for each column, in int32 or bfloat16.
+        axis: any but the first and the last.
+        quant_axis: the last one.
+        reduce, dst_type, round_mode: only "update", int8 and "rint".
+
+    Returns:
+        self.
+
+    Differences: an index out of range is undefined on the chip, and an error here.
+
+    Evidence: op-plugin's torch_npu-npu_quant_scatter_.md, QuantScatterKernelNpuOpApi.cpp and
+    test_npu_quant_scatter.py.
+    """
     dtype_codes.decode("dst_type", dst_type, [torch.int8])
     dtype_codes.decode("the dtype of self", cache.dtype, [torch.int8])
     checks.require_choice("reduce", reduce, ["update"])
@@ -49,9 +73,4 @@ def quant_scatter_(
     checks.limit_multiple("the size of a row of updates in bytes", width * updates.itemsize, 32)
     offset = None if quant_zero_points is None else quant_zero_points.flatten()
     y = integers.quantise(integers.affine(updates, quant_scales.flatten(), offset, divide=True))
-    return write_spans(cache, indices, y, axis)
-
-
-@operator(f"npu_quant_scatter(Tensor self, {_ARGUMENTS}) -> Tensor")
-def quant_scatter(cache: Tensor, *arguments: Any) -> Tensor:
-    return quant_scatter_(cache.clone(), *arguments)
+    return spans.write(cache, indices, y, axis)

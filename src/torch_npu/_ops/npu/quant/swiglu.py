@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.layers.gated_units import clipped_swiglu, swiglu
 from torch_npu._ops.npu.quant import integers
@@ -55,7 +55,8 @@ class _Groups:
 @operator(
     "npu_swiglu_quant(Tensor x, *, Tensor? smooth_scales=None, Tensor? offsets=None, "
     "Tensor? group_index=None, bool activate_left=False, int quant_mode=0, int group_list_type=0, "
-    "ScalarType? dst_type=None) -> (Tensor, Tensor)"
+    "ScalarType? dst_type=None) -> (Tensor, Tensor)",
+    A2_A3,
 )
 def swiglu_quant(
     x: Tensor,
@@ -67,7 +68,32 @@ def swiglu_quant(
     group_list_type: int,
     dst_type: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    """Unlike its kin, it returns the scale that it multiplied by, and packs int4 into int8."""
+    """SwiGLU, then quantisation with scales for each group of rows.
+
+        left, right = x.chunk(2, -1)
+        z = left * silu(right) * smooth_scales
+        y = round(z + offsets)                                static
+        y = round(z * scale), scale = 127 / max(abs(z), -1)   dynamic; 7 for int4
+
+    Args:
+        x: float16, bfloat16 or float32, with 2 dimensions or more. The last size is even, and at
+            most 8192.
+        smooth_scales, offsets: float32 of one shape, with a value or a row for each group. The
+            dynamic mode does not use `offsets`.
+        group_index: the groups of rows, in int32. None makes one group.
+        activate_left: whether `silu` takes the left half instead.
+        quant_mode: 0 is static, and 1 dynamic.
+        group_list_type: 0 if `group_index` holds running totals, and 1 if it holds sizes.
+        dst_type: int8, or `torch.quint4x2` for int4, which this operator packs two to an int8.
+
+    Returns:
+        y, and a float32 scale for each row. Unlike its kin's, it is the one that was multiplied by.
+
+    Differences: rows in no group, and the static mode's scale, are unwritten on the chip and zeros
+    here. Groups that overrun are an error.
+
+    Evidence: op-plugin's torch_npu-npu_swiglu_quant.md and test_npu_swiglu_quant.py.
+    """
     target = dtype_codes.decode("dst_type", dst_type, integers.INT8_OR_INT4)
     checks.require_choice("quant_mode", quant_mode, (_STATIC, _DYNAMIC))
     checks.require_choice("group_list_type", group_list_type, (0, 1))
@@ -115,7 +141,8 @@ def _dequantised(
     "Tensor? quant_offset=None, Tensor? group_index=None, bool activate_left=False, "
     "int quant_mode=0, int? dst_type=None, int? round_mode=None, int? activate_dim=None, "
     "int swiglu_mode=0, float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0) "
-    "-> (Tensor, Tensor)"
+    "-> (Tensor, Tensor)",
+    A2_A3,
 )
 def dequant_swiglu_quant(
     x: Tensor,
@@ -135,6 +162,40 @@ def dequant_swiglu_quant(
     glu_alpha: float,
     glu_bias: float,
 ) -> tuple[Tensor, Tensor]:
+    """Dequantises a product's sums, applies SwiGLU, and quantises to int8 again.
+
+        up, gate = ((x + bias) * weight_scale * activation_scale).chunk(2, -1)
+        z = silu(gate) * up
+        y = round(z / quant_scale + quant_offset)        static
+        y, scale = npu_dynamic_quant(z * quant_scale)    dynamic
+
+    Args:
+        x: int32 with an even last size, or float16 or bfloat16, which is not dequantised.
+        weight_scale: float32, with a value or a row for each group. A floating `x` does not use it.
+        activation_scale: a float32 value for each row, for an int32 `x`.
+        bias: for an int32 `x` without groups. A floating one is added after the scales.
+        quant_scale, quant_offset: floating, with a value or a row for each group. The dynamic mode
+            does not use the offset.
+        group_index: the sizes of the groups of rows, in int64. With it, half the last size of `x`
+            is a multiple of 64, and at most 10496.
+        activate_left: whether the gate is the left half.
+        quant_mode: 0 is static, and 1 dynamic.
+        dst_type: int8.
+        round_mode, activate_dim: for the Ascend 950; leave them at their defaults.
+        swiglu_mode: 0 as above. 1 and 2 give `g * sigmoid(glu_alpha * g) * (u + glu_bias)` of the
+            clamped gate and up. In mode 1 the gate is the even columns, and up the odd ones.
+        clamp_limit, glu_alpha, glu_bias: for modes 1 and 2. The limit bounds the gate above, and up
+            on both sides.
+
+    Returns:
+        y, and a float32 scale for each row.
+
+    Differences: rows in no group, and the static mode's scale, are unwritten on the chip and zeros
+    here. Groups that overrun are an error.
+
+    Evidence: op-plugin's torch_npu-npu_dequant_swiglu_quant.md and
+    test_npu_dequant_swiglu_quant.py.
+    """
     dtype_codes.decode("dst_type", dst_type, [torch.int8])
     if round_mode or activate_dim not in (None, -1, x.dim() - 1):
         checks.absent("round_mode or activate_dim, which need an Ascend 950,")
