@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ops.harness import check, to_npu
+from torch_npu._chips.rules import Refusal
 
 
 @dataclass
@@ -79,4 +80,4 @@ def refused(message, operator, *args, error=RuntimeError, **kwargs):
     args, kwargs = to_npu((args, kwargs))
     with pytest.raises(error, match=re.escape(message)) as caught:
         operator(*args, **kwargs)
-    assert caught.type is error
+    assert caught.type is (Refusal if error is RuntimeError else error)

@@ -29,12 +29,6 @@ def absent(what: str) -> NoReturn:
     raise Absent(f"{what} is not implemented in the emulator.")
 
 
-def absent_if_set(**flags: bool) -> None:
-    for name, is_set in flags.items():
-        if is_set:
-            absent(f"{name}=True")
-
-
 def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
     if value not in allowed:
         refuse(f"{name} is {value!r}, but it must be {_either(allowed)}.")

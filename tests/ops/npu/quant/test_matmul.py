@@ -87,19 +87,20 @@ def test_int4_products(transposed):
         check_registration(npu_quant_matmul, *arguments, **options)
 
 
-def test_products_with_scales_by_group():
-    weight, scale, rows = integers(1024, 256, bits=4), scales(4, 256, size=0.01), scales(3, 1)
+@pytest.mark.parametrize(("k", "n"), [(1024, 256), (512, 16)])
+def test_products_with_scales_by_group(k, n):
+    weight, scale, rows = integers(k, n, bits=4), scales(k // 256, n, size=0.01), scales(3, 1)
     options = {"pertoken_scale": rows, "output_dtype": torch.float16, "group_sizes": [0, 0, 256]}
     spread = scale.double().repeat_interleave(256, 0)
 
-    x, assist = integers(3, 1024), 8 * (weight * spread).sum(0).float()
+    x, assist = integers(3, k), 8 * (weight * spread).sum(0).float()
     y = run(npu_quant_matmul, x, pack(weight), packed_scales(scale), offset=assist, **options)
-    assert_close(y, x.double() @ (weight * spread) * rows, terms=1024)
+    assert_close(y, x.double() @ (weight * spread) * rows, terms=k)
 
-    x, zero = integers(3, 1024, bits=4), integers(4, 256, bits=3).half()
+    x, zero = integers(3, k, bits=4), integers(k // 256, n, bits=3).half()
     y = run(npu_quant_matmul, pack(x), pack(weight.T).T, scale, offset=zero, **options)
     real = (weight - zero.double().repeat_interleave(256, 0)) * spread
-    assert_close(y, x.double() @ real * rows, terms=1024)
+    assert_close(y, x.double() @ real * rows, terms=k)
 
 
 def test_faults_that_people_met_on_the_chip():

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
 from torch_npu._ops.define.dtype_codes import INT4
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.define.twins import HiddenWrites
@@ -18,11 +19,11 @@ from torch_npu._ops.npu.quant.matmul import MAX_INNER_SIZE, OPERANDS, limit_floa
     "Tensor? scale=None, int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None, "
     "int? batch_split_factor=1) -> Tensor",
     A2_A3,
+    form=Refuses(reserved="bias"),
 )
 def transpose_batchmatmul(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
     scale: Tensor | None,
     perm_x1: list[int] | None,
     perm_x2: list[int] | None,
@@ -36,7 +37,6 @@ def transpose_batchmatmul(
     Args:
         input, weight: (batch, m, k) and (batch, k, n) once permuted, in one floating dtype. k and n
             are multiples of 16, and they and the batch size are below 65536.
-        bias: reserved; must be None.
         scale: batch * n packed scales from `npu_trans_quant_param`, which quantise the result.
         perm_x1: [0, 1, 2], or [1, 0, 2], with which batch * k must be below 65536.
         perm_x2: [0, 1, 2]. The `generic` chip also takes [0, 2, 1].
@@ -54,7 +54,6 @@ def transpose_batchmatmul(
     checks.require_choice("perm_x2", perm_x2, ([0, 1, 2], [0, 2, 1]))
     checks.limit_choice("perm_x2", perm_x2, [[0, 1, 2]])
     checks.require_choice("perm_y", perm_y or [1, 0, 2], [[1, 0, 2]])
-    checks.require(bias is None, "bias is reserved, and must be None.")
     checks.require_rank("input", x, 3)
     checks.require_rank("weight", weight, 3)
     checks.limit_same_dtype(checks.FLOATS, input=x, weight=weight)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
 from torch_npu._ops.define.dtype_codes import INT4
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.quant import integers
@@ -222,18 +223,11 @@ def kronecker_quant(
     'int? axis=-1, str? round_mode="rint", int? scale_alg=0, float? dst_type_max=0.0, '
     "bool? transpose_y=False) -> (Tensor, Tensor)",
     A2_A3,
+    form=Refuses(overrides="alpha", absent="scale_alg dst_type_max transpose_y"),
     missing="round_mode other than rint",
 )
 def rotate_quant(
-    x: Tensor,
-    rotation: Tensor,
-    alpha: Tensor | None,
-    dst_dtype: int | None,
-    axis: int | None,
-    round_mode: str | None,
-    scale_alg: int | None,
-    dst_type_max: float | None,
-    transpose_y: bool | None,
+    x: Tensor, rotation: Tensor, dst_dtype: int | None, axis: int | None, round_mode: str | None
 ) -> tuple[Tensor, Tensor]:
     """Rotates each block of a row, then quantises the row as `npu_dynamic_quant` does.
 
@@ -245,8 +239,6 @@ def rotate_quant(
         dst_dtype: int8, or `torch.quint4x2` for int4, which is packed eight to an int32.
         axis: the last one.
         round_mode: "rint", which takes ties to even.
-        alpha, scale_alg, dst_type_max, transpose_y: for the Ascend 950; leave them at their
-            defaults.
 
     Returns:
         y, and a float32 scale for each row.
@@ -254,12 +246,6 @@ def rotate_quant(
     Evidence: op-plugin's torch_npu-npu_rotate_quant.md.
     """
     target = dtype_codes.decode("dst_dtype", dst_dtype, INT8_OR_INT4)
-    dtype_codes.refuse_overrides(
-        alpha=alpha,
-        scale_alg=scale_alg or None,
-        dst_type_max=dst_type_max or None,
-        transpose_y=transpose_y or None,
-    )
     checks.require_choice("axis", axis, (-1, 1, None))
     if round_mode not in ("rint", None):
         checks.absent(f"round_mode={round_mode!r}")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_npu._formats import Format, storage
 from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.quant import integers
@@ -66,12 +67,7 @@ class _Matmul:
     pertoken_scale: Tensor | None
     bias: Tensor | None
     output_dtype: int | None
-    x1_dtype: int | None
-    x2_dtype: int | None
-    pertoken_scale_dtype: int | None
-    scale_dtype: int | None
     group_sizes: list[int] | None
-    y_scale: Tensor | None
 
 
 def _limit_dtypes(call: _Matmul, result: torch.dtype) -> None:
@@ -130,6 +126,7 @@ def _product_by_groups(call: _Matmul, a: Tensor, b: Tensor) -> Tensor:
     "int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None, "
     "int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
     ALL_CHIPS,
+    form=Refuses(overrides="x1_dtype x2_dtype pertoken_scale_dtype scale_dtype y_scale"),
     missing="scales for 128 by 128 blocks",
 )
 def quant_matmul(call: _Matmul) -> Tensor:
@@ -158,8 +155,6 @@ def quant_matmul(call: _Matmul) -> Tensor:
             or with `pertoken_scale`.
         output_dtype: int8 (the default), float16, bfloat16, or int32, to which no scale is applied.
         group_sizes: None or zeros, or [0, 0, 256] for scales by group.
-        x1_dtype, x2_dtype, pertoken_scale_dtype, scale_dtype, y_scale: None; they are for the
-            Ascend 950.
 
     Returns:
         y, of shape (..., m, n).
@@ -170,13 +165,6 @@ def quant_matmul(call: _Matmul) -> Tensor:
     Evidence: op-plugin's torch_npu-npu_quant_matmul.md, QuantMatmulKernelNpuOpApi.cpp and
     test_npu_quant_matmul.py, and vllm-ascend's w4a8.py.
     """
-    dtype_codes.refuse_overrides(
-        x1_dtype=call.x1_dtype,
-        x2_dtype=call.x2_dtype,
-        pertoken_scale_dtype=call.pertoken_scale_dtype,
-        scale_dtype=call.scale_dtype,
-        y_scale=call.y_scale,
-    )
     scale, offset, token_scale, bias = call.scale, call.offset, call.pertoken_scale, call.bias
     result = dtype_codes.decode("output_dtype", call.output_dtype, RESULTS)
     a, b = _operands(call.x1, call.x2)
