@@ -35,8 +35,8 @@ def run(command, folder, shown):
     result = subprocess.run([program, *arguments], cwd=folder, capture_output=True, text=True)
     language, report = shown
     assert result.returncode == (language == "text"), result.stdout + result.stderr
-    if language == "text":
-        assert report.removesuffix("...\n") in result.stderr
+    if language == "text":  # its lines break at the terminal's width
+        assert " ".join(report.removesuffix("...\n").split()) in " ".join(result.stderr.split())
 
 
 @pytest.mark.parametrize("name", FILES)
