@@ -54,13 +54,14 @@ class Out(Form):
 class OnCopies(Form):
     """The `_functional` form: it writes to copies, and returns them after its other results."""
 
-    def __init__(self, *written: str) -> None:
-        self._written = written
+    def __init__(self, *written: str, of: Form | None = None) -> None:
+        self._written, self._of = written, of or Form()
+        self.own = self._of.own
         self.note = f"leaves {', '.join(written)} as they are, and returns changed copies last"
 
     def __call__(self, run: Run, arguments: Arguments) -> Any:
         copies = {name: arguments[name].clone() for name in self._written}
-        results = run(arguments | copies)
+        results = self._of(run, arguments | copies)
         return *pytree.tree_leaves(() if results is None else results), *copies.values()
 
 

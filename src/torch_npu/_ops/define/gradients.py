@@ -45,6 +45,31 @@ def named(names: str, grads: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(names.split(), grads, strict=True))
 
 
+def through(
+    backward: str,
+    gives: str,
+    *,
+    outputs: Sequence[int] = (0,),
+    shape_only: Sequence[str] = (),
+    **saved: int,
+) -> Gradient:
+    """The gradient that the operator `backward` computes, for the arguments named in `gives`.
+
+    Its arguments are matched by name: with the forward call's, or with the results that `saved`
+    numbers, as in `rstd=1`. The first ones that are left take the incoming gradients.
+    """
+
+    def run(call: Call, *grads: Any) -> dict[str, Any]:
+        overload = getattr(torch.ops.npu, backward).default
+        known = vars(call) | {name: call.results[i] for name, i in saved.items()}
+        names = [argument.name for argument in overload._schema.arguments]
+        given = dict(zip((name for name in names if name not in known), grads, strict=False))
+        found = overload(**given, **{name: known[name] for name in names if name in known})
+        return named(gives, [found] if isinstance(found, Tensor) else found)
+
+    return Gradient(run, outputs, list(saved.values()), shape_only)
+
+
 _Lengths = list[int | None]  # of each value that is a list
 
 

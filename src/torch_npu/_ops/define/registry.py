@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from torch_npu._kernels.plan import Planner
 from torch_npu._ops import library
 from torch_npu._ops.define import gradients, manual, twins
 from torch_npu._ops.define.binding import Function
-from torch_npu._ops.define.forms import Form, Out
+from torch_npu._ops.define.forms import Form, OnCopies, Out
 from torch_npu._ops.define.operator import CHECKED_KEY, Operator
 from torch_npu._ops.planning import counted_launcher
 
@@ -39,6 +40,7 @@ def operator(
     planner: Planner | None = None,
     form: Form = _PLAIN,
     with_out: bool = False,
+    functional: bool = False,
     hidden_writes: twins.HiddenWrites | None = None,
     check_on_npu: Function | None = None,
     on_npu: bool = False,
@@ -62,6 +64,7 @@ def operator(
     - `form`: makes this schema an `Out`, `OnCopies` or `Workspace` form of the function, or one
       that `Refuses` some arguments.
     - `with_out`: also registers `NAME.out`, which resizes its keyword `out` to the one result.
+    - `functional`: also registers `NAME_functional`, its `OnCopies` form.
     - `hidden_writes`: a `HiddenWrites`.
     - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats. It may return
       arguments to replace, by name.
@@ -98,6 +101,8 @@ def operator(
             signature = op.signature.replace(") -> Tensor", ", *, Tensor(a!) out) -> Tensor(a!)")
             out = Out("out", resizes=True)
             overloads.append(_like(op, overload_name="out", signature=signature, form=out))
+        if functional:
+            overloads.append(_on_copies(op))
         for overload in overloads:
             _define(overload, composite, gradient, planner, on_npu, random, host_arguments)
         return function
@@ -107,6 +112,15 @@ def operator(
 
 def _like(op: Operator, **changes: Any) -> Operator:
     return dataclasses.replace(op, _bindings={}, **changes)
+
+
+def _on_copies(op: Operator) -> Operator:
+    arguments, _, results = op.signature.rpartition(" -> ")
+    written = re.findall(r"!\) (\w+)", arguments)
+    returns = ", ".join(["Tensor"] * (results.count("Tensor") + len(written)))
+    signature = re.sub(r"\(\w!\)", "", arguments) + f" -> ({returns})"
+    name, form = f"{op.name}_functional", OnCopies(*written, of=op.form)
+    return _like(op, name=name, signature=signature, form=form, exported_as=[name])
 
 
 def _define(

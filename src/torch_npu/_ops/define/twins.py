@@ -32,6 +32,15 @@ class HiddenWrites(NamedTuple):
     new_results: int
     results: Callable[..., Any]
 
+    @classmethod
+    def returned(cls, written: Sequence[str], new_results: int, at: int) -> "HiddenWrites":
+        """The vendor returns the written tensors too, after the first `at` new ones."""
+
+        def results(arguments: Arguments, *new: Any) -> tuple[Any, ...]:
+            return *new[:at], *(arguments[name] for name in written), *new[at:]
+
+        return cls(written, new_results, results)
+
     def declared(self, signature: str) -> str:
         letters = dict(zip(self.written, "abcd", strict=False))
         parameters = ", ".join(
