@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import chips
 import torch_npu
 from torch_npu import Format, empty_with_format, get_npu_format, npu_format_cast, npu_format_cast_
 
@@ -66,6 +67,14 @@ def test_a_cast_of_a_view_converts_its_whole_storage():
 def test_customize_dtype_sets_the_block():
     x = npu_format_cast(ones(16, 8).int(), 29, customize_dtype=3)
     assert torch_npu.get_storage_size(x) == 16 * 8
+
+
+def test_the_310p_refuses_customize_dtype_unless_there_is_nothing_to_convert():
+    with chips.chip("Ascend310P3"):
+        x = ones(16, 8).int()
+        assert npu_format_cast(x, get_npu_format(x), customize_dtype=3) is x
+        with pytest.raises(RuntimeError, match="customize_dtype exists on Atlas A2 and Atlas A3"):
+            npu_format_cast(x, 29, customize_dtype=3)
 
 
 def test_the_gradient_passes_through():

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from torch_npu._chips import rules
+from torch_npu._chips.catalogue import A2_A3
 from torch_npu._formats import storage
 from torch_npu._formats.layouts import Format, default_format, known_format
 from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY, npu
@@ -14,12 +16,38 @@ _NZ_BLOCK_FOR_DTYPE = {0: 8, 1: 16, 2: 32, 3: 8, 4: 32, 27: 16}
 
 
 def get_npu_format(tensor: torch.Tensor) -> Format:
-    """The format of the tensor's storage, which all of its views share."""
+    """The format of a tensor's storage, which all of its views share.
+
+        get_npu_format(npu_format_cast(matrix, 29)) == Format.FRACTAL_NZ
+
+    Args:
+        tensor: a tensor on an npu.
+
+    Returns:
+        A `torch_npu.Format`, which is an int.
+
+    Evidence: op-plugin's test_format_cast.py.
+
+    Chips: Atlas A2, Atlas A3 and Ascend 310P.
+    """
     return Format(torch.ops.npu.get_npu_format(tensor))
 
 
 def get_storage_size(tensor: torch.Tensor) -> int:
-    """The number of elements in the tensor's whole storage, padding included."""
+    """The number of elements in a tensor's whole storage, padding included.
+
+        size = the storage's bytes // tensor.itemsize
+
+    Args:
+        tensor: a tensor on an npu.
+
+    Returns:
+        size.
+
+    Evidence: Ascend/pytorch's StorageSizeNpu.cpp.
+
+    Chips: Atlas A2, Atlas A3 and Ascend 310P.
+    """
     return torch.ops.npu.get_storage_size(tensor)
 
 
@@ -30,7 +58,24 @@ def npu_format_cast(
     customize_dtype: int | None = None,
     input_dtype: int | None = None,
 ) -> torch.Tensor:
-    """Return the tensor in a format, or in the format of another tensor."""
+    """The same values in another storage format. Gradients pass through.
+
+        y[...] == self[...], with the storage of y laid out as acl_format says
+
+    Args:
+        self: a tensor on an npu.
+        acl_format: a `torch_npu.Format` or its number, or a tensor whose format to take.
+        customize_dtype: CANN's number for the dtype whose block FRACTAL_NZ is to use: 3, for int32,
+            gives blocks 8 wide. The 310P refuses it.
+        input_dtype: for the Ascend 950's types. It is not implemented, and must be None.
+
+    Returns:
+        y, which is `self` if there is nothing to convert.
+
+    Evidence: op-plugin's torch_npu-npu_format_cast.md and Ascend/pytorch's FormatCastKernelNpu.cpp.
+
+    Chips: Atlas A2, Atlas A3 and Ascend 310P.
+    """
     return torch.ops.npu.npu_format_cast(
         self, acl_format, customize_dtype=customize_dtype, input_dtype=input_dtype
     )
@@ -43,14 +88,51 @@ def npu_format_cast_(
     customize_dtype: int | None = None,
     input_dtype: int | None = None,
 ) -> torch.Tensor:
-    """Change the tensor's format in place. Given a tensor, copy its values in instead."""
+    """Change a tensor's storage format in place. Given a tensor, copy its values in instead.
+
+        self.set_(npu_format_cast(self, src))    for a format
+        self.copy_(src)                          for a tensor
+
+    Args:
+        self: a tensor on an npu.
+        src: a `torch_npu.Format` or its number, or a tensor of the same shape on the same device.
+        customize_dtype, input_dtype: as for `npu_format_cast`, and only with a format.
+
+    Returns:
+        `self`.
+
+    Differences: the page says that a tensor `src` lends its format. This follows the vendor's code,
+    in which `self` keeps its own.
+
+    Evidence: op-plugin's torch_npu-npu_format_cast_.md and Ascend/pytorch's
+    FormatCastKernelNpu.cpp.
+
+    Chips: Atlas A2, Atlas A3 and Ascend 310P.
+    """
     return torch.ops.npu.npu_format_cast_(
         self, src, customize_dtype=customize_dtype, input_dtype=input_dtype
     )
 
 
 def empty_with_format(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """`torch.empty(size, *, dtype, device)` in the storage format `acl_format`."""
+    """An uninitialised tensor in a storage format.
+
+        npu_format_cast(torch.empty(size, dtype=dtype, device=device), acl_format)
+
+    Args:
+        size, dtype: as for `torch.empty`.
+        device: an npu. It must be given.
+        layout, pin_memory: the tensor is always strided and unpinned.
+        acl_format: a `torch_npu.Format` or its number. The default is ND.
+        base_addr_aligned_kb: is not implemented, and must be None.
+
+    Returns:
+        The new tensor.
+
+    Evidence: op-plugin's torch_npu-empty_with_format.md.
+
+    Chips: Atlas A2, Atlas A3 and Ascend 310P.
+    """
     return torch.ops.npu.empty_with_format(*args, **kwargs)
 
 
@@ -73,7 +155,10 @@ def _cast(
     customize_dtype: int | None = None,
     input_dtype: int | None = None,
 ) -> torch.Tensor:
-    return storage.cast(self, known_format(format), _nz_block(customize_dtype, input_dtype))
+    target, block = known_format(format), _nz_block(customize_dtype, input_dtype)
+    if block and storage.describe(self).format != target:
+        rules.limit_chips(A2_A3, "npu_format_cast's customize_dtype")
+    return storage.cast(self, target, block)
 
 
 def _cast_like(self: torch.Tensor, model: torch.Tensor, **options: int | None) -> torch.Tensor:

@@ -5,7 +5,7 @@ never stores one, and its backward pass makes the same bits again.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_npu._core import native
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 _DRAWS_PER_COUNTER = 8  # Philox gives 256 bits at a time, and an element takes 32
 _PIECE = 1 << 20  # elements made at a time; a multiple of 8
@@ -57,11 +57,28 @@ def _fill(mask: Tensor, count: int, stream: MaskStream) -> Tensor:
 
 @operator(
     "_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *, "
-    "bool? parallel=True, bool? sync=None) -> Tensor"
+    "bool? parallel=True, bool? sync=None) -> Tensor",
+    ALL_CHIPS,
+    no_effect="parallel sync",
 )
-def seeded_mask(
-    like: Tensor, size: list[int], p: float, seed: int, offset: int, **_: Any
-) -> Tensor:
+def seeded_mask(like: Tensor, size: list[int], p: float, seed: int, offset: int) -> Tensor:
+    """The dropout mask of a seed and an offset, such as those that `npu_fusion_attention` returns.
+
+        bit[i] = uniform(seed, offset, i) < 1 - p    set where element i is kept
+
+    Args:
+        self: gives the device.
+        size: the shape of the tensor to be dropped.
+        p: the probability of dropping an element, from 0 to 1.
+        seed, offset: the place in the random stream.
+
+    Returns:
+        Flat uint8, lowest bit first, padded to a multiple of 16 bytes.
+
+    Differences: the packing is the chip's, but the bits are not.
+
+    Evidence: op-plugin's DropoutGenMaskKernelNpuOpApi.cpp.
+    """
     mask = _blank_mask(size, p, like.device)
     if not checks.has_values(mask):
         return mask
@@ -71,13 +88,35 @@ def seeded_mask(
 @operator(
     "npu_dropout_gen_mask(int[] size, float p, *, ScalarType? dtype=None, Layout? layout=None, "
     "Device? device=None, bool? pin_memory=None) -> Tensor",
+    ALL_CHIPS,
     on_npu=True,
     random=True,
+    no_effect="dtype",
 )
 def drawn_mask(
-    size: list[int], p: float, dtype: Any, layout: Any, device: torch.device | None, pin_memory: Any
+    size: list[int],
+    p: float,
+    layout: torch.layout | None,
+    device: torch.device | None,
+    pin_memory: bool | None,
 ) -> Tensor:
-    """The mask is uint8 whatever the `dtype`, which is that of the tensor to be dropped."""
+    """A fresh dropout mask from the device's generator.
+
+        bit[i] = uniform() < 1 - p    set where element i is kept
+
+    Args:
+        size: the shape of the tensor to be dropped.
+        p: the probability of dropping an element, from 0 to 1.
+        device: an npu. None means the current one.
+        layout, pin_memory: a mask is always strided and unpinned.
+
+    Returns:
+        Flat uint8 whatever the `dtype`, lowest bit first, padded to a multiple of 16 bytes.
+
+    Differences: the packing and the generator's step are the chip's, but the bits are not.
+
+    Evidence: op-plugin's DropoutGenMaskKernelNpuOpApi.cpp.
+    """
     device = device or torch.device("npu")
     checks.require(device.type in ("npu", "meta"), f"device is {device}, but it must be an npu.")
     checks.require(

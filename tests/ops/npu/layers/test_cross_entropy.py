@@ -44,7 +44,7 @@ def test_the_chip_has_no_gradient_for_label_smoothing():
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [
-        (TARGET + 1, {}, "target must be from 0 to 6"),
+        (TARGET + 1, {}, "target (holds 7, but it )?must be from 0 to 6"),
         (TARGET[:4], {}, r"target has shape \(4,\)"),
         (TARGET.int(), {}, "target has dtype int32"),
         (TARGET, {"return_zloss": True}, "no z-loss"),

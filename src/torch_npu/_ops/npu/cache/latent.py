@@ -14,6 +14,5 @@ def latent_pages(name: str, cache: Tensor, mode: str | None, size: int) -> Tenso
     if mode in (None, "krope_ctkv"):
         checks.require_shape(name, cache, (None, None, 1, size))
         return cache
-    lanes = 32 if cache.itemsize == 1 else 16
-    checks.require_shape(name, cache, (None, size // lanes, None, lanes))
+    checks.require_shape(name, cache, (None, size // pages.lanes(cache), None, pages.lanes(cache)))
     return pages.tokens_first(cache)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, variants
+from torch_npu._ops.define import checks, forms
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.cache import pages
 from torch_npu._ops.npu.cache.latent import CACHE_MODES, latent_pages
 from torch_npu._ops.npu.layers.rms_norm import normalise
@@ -32,11 +32,12 @@ def _matrices(weight: Tensor) -> Tensor:
     return weight.movedim(2, 1).flatten(2) if weight.dim() == 4 else weight
 
 
-def _layer(x: Tensor, given: dict[str, Any], number: int, name: str, outputs: int) -> Tensor:
-    """Normalise, quantise, multiply by the int8 weight `name` and dequantise."""
-    kinds = ("gamma", "beta", "descale", "quant_scale", "quant_offset", "bias")
-    gamma, beta, descale, scale, offset, bias = (given[f"{kind}{number}"] for kind in kinds)
-    weight, size = _matrices(given[name]), x.shape[1]
+def _layer(
+    x: Tensor, number: int, outputs: int, quant_mode: str | None, gamma: Tensor, beta: Tensor,
+    weight: Tensor, descale: Tensor, static: tuple[Any, Any, Any],
+) -> Tensor:  # fmt: skip
+    """Normalise, quantise, multiply by the int8 weight and dequantise."""
+    name, weight, size = ("wdqkv", "wuq")[number], _matrices(weight), x.shape[1]
     checks.require_shape(name, weight, (outputs, size), (1, outputs, size))
     checks.require_shape(f"gamma{number}", gamma, (size,))
     checks.require_shape(f"beta{number}", beta, (size,))
@@ -45,84 +46,122 @@ def _layer(x: Tensor, given: dict[str, Any], number: int, name: str, outputs: in
     checks.limit_dtype([torch.float32, torch.int64], **{f"descale{number}": descale})
     x = normalise_with_bias(x, gamma, beta, _EPSILON)
     matrix = weight.reshape(outputs, size).T.to(x.dtype)
-    if given["quant_mode"] != _STATIC:
+    if quant_mode != _STATIC:
         steps, scales = quantise_rows(x)
         return steps.to(x.dtype) @ matrix * scales[:, None] * scale_values(descale)
-    for kind, tensor in zip(kinds[3:], (scale, offset, bias), strict=True):
+    for kind, tensor in zip(("quant_scale", "quant_offset", "bias"), static, strict=True):
         checks.require(tensor is not None, f"quant_mode {_STATIC!r} needs {kind}{number}.")
         shapes = [(outputs,), (1, outputs)] if kind == "bias" else [(1,)]
         checks.require_shape(f"{kind}{number}", tensor, *shapes)
+    scale, offset, bias = static
     return (quantise(x / scale + offset).to(x.dtype) @ matrix + bias) * scale_values(descale)
-
-
-def _preprocess(given: dict[str, Any], caches: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """Write to the two caches, and return the two parts of the queries."""
-    x, cos, sin, mode = (given[name] for name in ("input", "cos", "sin", "cache_mode"))
-    checks.require_choice("cache_mode", mode, CACHE_MODES)
-    checks.require_choice(
-        "quant_mode", given["quant_mode"], (None, "per_token_quant_symm", _STATIC)
-    )
-    checks.require_rank("input", x, 2)
-    checks.require_rank("wuk", given["wuk"], 3, 4)
-    checks.require_rank("gamma1", given["gamma1"], 1)
-    up = _matrices(given["wuk"])
-    (tokens, hidden), (heads, size, rank), query_rank = x.shape, up.shape, given["gamma1"].shape[0]
-    checks.require_shape("cos", cos, (tokens, None))
-    checks.require_shape("sin", sin, cos.shape)
-    checks.require_shape("gamma2", given["gamma2"], (rank,))
-    checks.require_shape("slotmapping", given["slotmapping"], (tokens,))
-    rope = cos.shape[1]
-    halves = ("input", "gamma0", "gamma1", "gamma2", "cos", "sin", "wuk", "kv_cache_rope")
-    checks.limit_same_dtype(checks.HALVES, **{name: given[name] for name in halves})
-    checks.limit_dtype([torch.int32], slotmapping=given["slotmapping"])
-    checks.limit_range("the number of tokens", tokens, 1, 1024)
-    checks.limit_choice("the last size of input", hidden, [7168])
-    checks.limit_choice("the size of gamma1", query_rank, [1536])
-    checks.limit_choice("the last size of cos", rope, [64])
-    checks.limit(size == 128 and rank == 512, "wuk must hold a (128, 512) matrix for each head")
-
-    down = _layer(x, given, 0, "wdqkv", rank + rope + query_rank)
-    key, key_rope, latent = down.split([rank, rope, query_rank], 1)
-    both = _layer(latent, given, 1, "wuq", heads * (size + rope)).unflatten(1, (heads, -1))
-    query = (both[..., :size].transpose(0, 1) @ wide(up)).transpose(0, 1)
-    key = normalise(key, given["gamma2"], _EPSILON)[0]
-    if mode == "int8_nzcache":
-        for name, shape in {"ctkv_scale": (1,), "q_nope_scale": (heads,)}.items():
-            checks.require(given[name] is not None, f"cache_mode 'int8_nzcache' needs {name}.")
-            checks.require_shape(name, given[name], shape)
-        query = quantise(query * given["q_nope_scale"][:, None])
-        key = quantise(key / given["ctkv_scale"])
-    else:
-        query, key = query.to(x.dtype), key.to(x.dtype)
-    parts = key, rotate(key_rope, cos, sin).to(x.dtype)
-    for (name, cache), part in zip(caches.items(), parts, strict=True):
-        checks.limit_dtype([part.dtype], **{name: cache})
-        view = latent_pages(name, cache, mode, part.shape[1])
-        block_size = view.shape[1]
-        checks.limit(
-            block_size == 128
-            or (mode != "int8_nzcache" and (block_size < 128 or block_size == 256)),
-            f"{name} has blocks of {block_size}, but they must be 128, or with floating caches "
-            "smaller or 256,",
-        )
-        pages.write(name, view, ("slotmapping", given["slotmapping"]), part)
-    return query, rotate(both[..., size:], cos[:, None], sin[:, None]).to(x.dtype)
-
-
-@operator(f"atb::npu_mla_preprocess({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)")
-def mla_preprocess(**given: Any) -> tuple[Tensor, ...]:
-    caches = {name: given[name].clone() for name in ("kv_cache", "kv_cache_rope")}
-    query, query_rope = _preprocess(given, caches)
-    return query, caches["kv_cache"], query_rope, caches["kv_cache_rope"]
 
 
 @operator(
     f"atb::npu_mla_preprocess.out({_ARGUMENTS}, Tensor(a!) q_out0, Tensor(b!) kv_cache_out0, "
     "Tensor(c!) q_out1, Tensor(d!) kv_cache_out1) -> (Tensor(a!), Tensor(b!), Tensor(c!), "
-    "Tensor(d!))"
+    "Tensor(d!))",
+    ALL_CHIPS,
 )
-def mla_preprocess_into(**given: Any) -> tuple[Tensor, ...]:
-    caches = {name: given[name] for name in ("kv_cache_out0", "kv_cache_out1")}
-    for name, part in zip(("q_out0", "q_out1"), _preprocess(given, caches), strict=True):
-        variants.fill(name, given[name], part)
-    return tuple(given[name] for name in ("q_out0", "kv_cache_out0", "q_out1", "kv_cache_out1"))
+@operator(f"atb::npu_mla_preprocess({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)", ALL_CHIPS)
+def mla_preprocess(
+    x: Tensor, gamma0: Tensor, beta0: Tensor, wdqkv: Tensor, descale0: Tensor, gamma1: Tensor,
+    beta1: Tensor, wuq: Tensor, descale1: Tensor, gamma2: Tensor, cos: Tensor, sin: Tensor,
+    wuk: Tensor, kv_cache: Tensor, rope_cache: Tensor, slots: Tensor,
+    scale0: Tensor | None, offset0: Tensor | None, bias0: Tensor | None,
+    scale1: Tensor | None, offset1: Tensor | None, bias1: Tensor | None,
+    ctkv_scale: Tensor | None, q_nope_scale: Tensor | None, mode: str | None,
+    quant_mode: str | None, *, q_out0: Tensor | None = None, kv_cache_out0: Tensor | None = None,
+    q_out1: Tensor | None = None, kv_cache_out1: Tensor | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """ATB's int8 projections, norms, rope and cache writes before latent attention.
+
+        layer(x, w) = (int8((rms_norm(x, gamma) + beta) / scale + offset) @ w.T + bias) * descale
+        key, key_rope, latent = layer(input, wdqkv).split([512, 64, len(gamma1)], 1)
+        query, query_rope = layer(latent, wuq), split within each head
+        kv_cache[slotmapping], kv_cache_rope[slotmapping] = rms_norm(key, gamma2), rope(key_rope)
+
+    Args:
+        input: (tokens, hidden) in float16 or bfloat16, with 1 to 1,024 tokens.
+        gamma0, beta0, gamma1, beta1, gamma2: the norms' weights and biases, in that dtype.
+        wdqkv, wuq: int8 (outputs, inputs), or in NZ order (1, inputs / 32, outputs, 32).
+        descale0, descale1: one for each output, in float32 or packed into int64.
+        cos, sin: (tokens, 64). The rope pairs the two halves.
+        wuk: (heads, head size, 512), or that in NZ order.
+        kv_cache, kv_cache_rope: the two caches, as `cache_mode` says. They are not written.
+        slotmapping: an int32 slot for each token. A negative one is left out.
+        quant_scale0, quant_offset0, bias0, quant_scale1, quant_offset1, bias1: each layer's, for
+            "per_tensor_quant_asymm".
+        ctkv_scale, q_nope_scale: for "int8_nzcache". The key is divided by the first, (1,), and
+            the query multiplied by the second, (heads,).
+        cache_mode: None or "krope_ctkv" for caches (blocks, block size, 1, size). "nzcache" and
+            "int8_nzcache" take (blocks, size / lanes, block size, lanes).
+        quant_mode: "per_tensor_quant_asymm", or None or "per_token_quant_symm", which scales each
+            token by its own peak and has no offset or bias.
+        q_out0, kv_cache_out0, q_out1, kv_cache_out1: receive the results. Tokens go straight to
+            these two caches, whose other slots stay as they are.
+
+    Returns:
+        query @ wuk, a written copy of `kv_cache`, rope(query_rope), and one of `kv_cache_rope`.
+
+    Differences: the vendor's test checks no values, so the formula is inferred from the weights
+    that vllm-ascend prepares for its own kernel of this name. The direction of the two scales of
+    "int8_nzcache" is a guess. Products stay in float32, where the chip rounds them. Any hidden
+    size and block size is taken, and a slot beyond the cache is an error.
+
+    Evidence: op-plugin's MLAPreprocessAtb.cpp and test_atb_mlapo.py, and vllm-ascend's
+    attention/mla_v1.py.
+    """
+    checks.require_choice("cache_mode", mode, CACHE_MODES)
+    checks.require_choice("quant_mode", quant_mode, (None, "per_token_quant_symm", _STATIC))
+    checks.require_rank("input", x, 2)
+    checks.require_rank("wuk", wuk, 3, 4)
+    checks.require_rank("gamma1", gamma1, 1)
+    up = _matrices(wuk)
+    tokens, (heads, size, rank), query_rank = x.shape[0], up.shape, gamma1.shape[0]
+    checks.require_shape("cos", cos, (tokens, None))
+    checks.require_shape("sin", sin, cos.shape)
+    checks.require_shape("gamma2", gamma2, (rank,))
+    checks.require_shape("slotmapping", slots, (tokens,))
+    rope = cos.shape[1]
+    checks.limit_same_dtype(
+        checks.HALVES, input=x, gamma0=gamma0, gamma1=gamma1, gamma2=gamma2, cos=cos, sin=sin,
+        wuk=wuk, kv_cache_rope=rope_cache,
+    )  # fmt: skip
+    checks.limit_dtype([torch.int32], slotmapping=slots)
+    checks.limit_range("the number of tokens", tokens, 1, 1024)
+    checks.limit_choice("the last size of cos", rope, [64])
+    checks.limit_choice("the number of wuk's columns", rank, [512])
+
+    first = gamma0, beta0, wdqkv, descale0, (scale0, offset0, bias0)
+    down = _layer(x, 0, rank + rope + query_rank, quant_mode, *first)
+    key, key_rope, latent = down.split([rank, rope, query_rank], 1)
+    second = gamma1, beta1, wuq, descale1, (scale1, offset1, bias1)
+    both = _layer(latent, 1, heads * (size + rope), quant_mode, *second).unflatten(1, (heads, -1))
+    query = (both[..., :size].transpose(0, 1) @ wide(up)).transpose(0, 1)
+    key = normalise(key, gamma2, _EPSILON)[0]
+    if mode == "int8_nzcache":
+        if ctkv_scale is None or q_nope_scale is None:
+            checks.refuse("cache_mode 'int8_nzcache' needs ctkv_scale and q_nope_scale.")
+        checks.require_shape("ctkv_scale", ctkv_scale, (1,))
+        checks.require_shape("q_nope_scale", q_nope_scale, (heads,))
+        query, key = quantise(query * q_nope_scale[:, None]), quantise(key / ctkv_scale)
+    else:
+        query, key = query.to(x.dtype), key.to(x.dtype)
+
+    def cached(part: Tensor, name: str, given: Tensor, out_name: str, out: Tensor | None) -> Tensor:
+        name, cache = (name, given.clone()) if out is None else (out_name, out)
+        checks.limit_dtype([part.dtype], **{name: cache})
+        view = latent_pages(name, cache, mode, part.shape[1])
+        pages.write(name, view, ("slotmapping", slots), part)
+        return cache
+
+    key_rope = rotate(key_rope, cos, sin).to(x.dtype)
+    kv_cache = cached(key, "kv_cache", kv_cache, "kv_cache_out0", kv_cache_out0)
+    rope_cache = cached(key_rope, "kv_cache_rope", rope_cache, "kv_cache_out1", kv_cache_out1)
+    query_rope = rotate(both[..., size:], cos[:, None], sin[:, None]).to(x.dtype)
+    if q_out0 is None or q_out1 is None:
+        return query, kv_cache, query_rope, rope_cache
+    forms.fill("q_out0", q_out0, query)
+    forms.fill("q_out1", q_out1, query_rope)
+    return q_out0, kv_cache, q_out1, rope_cache

@@ -13,8 +13,10 @@ from torch import Tensor
 from torch_npu._formats import Format, storage
 from torch_npu._ops.chip import refuse_mixed_devices
 from torch_npu._ops.define import checks
-from torch_npu._ops.npu import spans
 
+ATB_DTYPES = (*checks.HALVES, torch.int8)
+_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
+DTYPES = (*checks.FLOATS, *_INTEGERS)
 # PyTorch cannot assign to these by index.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
 
@@ -24,14 +26,19 @@ def tokens_first(cache: Tensor) -> Tensor:
     return cache.movedim(-2, 1)
 
 
+def lanes(cache: Tensor) -> int:
+    """How many of a token's values lie together in NZ order."""
+    return 32 if cache.itemsize == 1 else 16
+
+
 def as_nz(name: str, cache: Tensor) -> Tensor:
     """The pages of a cache that is shaped (blocks, block size, ...) but filled in NZ order."""
-    lanes, width = 32 if cache.itemsize == 1 else 16, token_width(cache)
+    count, width = lanes(cache), token_width(cache)
     checks.require(
-        cache.is_contiguous() and width % lanes == 0,
-        f"{name} must be contiguous, with a multiple of {lanes} values a token, to be in NZ order.",
+        cache.is_contiguous() and width % count == 0,
+        f"{name} must be contiguous, with a multiple of {count} values a token, to be in NZ order.",
     )
-    return tokens_first(cache.view(cache.shape[0], width // lanes, cache.shape[1], lanes))
+    return tokens_first(cache.view(cache.shape[0], width // count, cache.shape[1], count))
 
 
 def is_nz(tensor: Tensor) -> bool:
@@ -101,41 +108,6 @@ def block_slots(starts: Tensor, lengths: Sequence[int], block_size: int, name: s
     slots = starts.reshape(-1, 1) * block_size + torch.arange(block_size, device=starts.device)
     parts = zip(slots.split(counts), lengths, strict=True)
     return torch.cat([slots[:0, 0], *(part.flatten()[:length] for part, length in parts)])
-
-
-def gather(
-    caches: dict[str, Tensor],
-    table: tuple[str, Tensor],
-    lengths: tuple[str, Tensor],
-    starts: tuple[str, Tensor | None],
-    cumulative: bool,
-) -> list[Tensor]:
-    """Each npu cache's sequences, packed as (tokens, values). Arguments come with their names.
-
-    A sequence is read from the block in which its start lies.
-    """
-    checks.require_rank(*lengths, 1)
-    counts = lengths[1].tolist()
-    if cumulative:
-        checks.require(counts[:1] == [0], f"{lengths[0]} must start with 0 if it is cumulative.")
-        counts = list(
-            map(spans.size, spans.packed(lengths[0], counts[1:], counts[-1], totals=True))
-        )
-    checks.require_shape(*table, (None, None))
-    checks.require(len(table[1]) >= len(counts), f"{table[0]} needs a row for each sequence.")
-    checks.require_shape(*starts, (len(counts),))
-    firsts = [0] * len(counts) if starts[1] is None else starts[1].tolist()
-    checks.require(min(firsts, default=0) >= 0, f"{starts[0]} must not be negative.")
-    packed = []
-    for name, cache in caches.items():
-        checks.require_rank(name, cache, 4)
-        pages = tokens_first(cache) if is_nz(cache) else cache
-        parts = [
-            read(pages, blocks[first // pages.shape[1] :], count, table[0])
-            for blocks, first, count in zip(table[1], firsts, counts, strict=False)
-        ]
-        packed.append(torch.cat(parts) if parts else cache.new_empty(0, token_width(pages)))
-    return packed
 
 
 def require_one_device(**arguments: object) -> None:

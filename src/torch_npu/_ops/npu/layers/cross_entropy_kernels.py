@@ -13,12 +13,12 @@ from torch_npu._ops.aten.planned.log_softmax import shift_and_log_total
 from torch_npu._ops.planning import share_a_float_type
 
 MOST_ROWS = 200_000
-BAD_TARGET = "target must be from 0 to {last}, or equal ignore_index ({ignored})."
+_BAD_TARGET = "target must be from 0 to {last}, or equal ignore_index ({ignored})."
 
 
 def _choose(target: Value, ignored: Value, classes: Value, weight: Value) -> tuple[Value, Value]:
     skipped = target.equals(ignored)
-    require(where(skipped, skipped, (target >= 0) & (target < classes)), BAD_TARGET)
+    require(where(skipped, skipped, (target >= 0) & (target < classes)), _BAD_TARGET)
     return where(skipped, -1, target), where(skipped, 0.0, row_at(weight, target))
 
 
@@ -58,7 +58,7 @@ def _labels(
     bounds = [plan.scalar(number, torch.int64) for number in (ignore_index, classes)]
     weight = weight or plan.scalar(1, chosen.dtype)
     plan.map_rows(_choose, [target.unsqueeze(1), *bounds, weight], [index, chosen])
-    plan.complaints[-1] = f"{name}: {BAD_TARGET.format(last=classes - 1, ignored=ignore_index)}"
+    plan.complaints[-1] = f"{name}: {_BAD_TARGET.format(last=classes - 1, ignored=ignore_index)}"
     return index, chosen
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.layers.rms_norm import normalised_dims
 
 
@@ -37,21 +37,37 @@ def _backward(
     return dx * rstd, (dy * unit).sum_to_size(gamma.shape), dy.sum_to_size(gamma.shape)
 
 
-def _add_layer_norm_gradient(call: Call, dy: Tensor, dsum: Tensor) -> dict[str, Tensor]:
-    _, mean, rstd, _ = call.results
-    backward = torch.ops.npu.npu_add_layer_norm_backward
-    return named("x1 x2 gamma beta", backward(dy, call.x1, call.x2, rstd, mean, call.gamma, dsum))
-
-
 @operator(
     "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05, "
     "bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
-    gradient=Gradient(_add_layer_norm_gradient, outputs=[0, 3], saved_results=[1, 2]),
+    ALL_CHIPS,
+    gradient=through(
+        "npu_add_layer_norm_backward", "x1 x2 gamma beta", outputs=[0, 3], mean=1, rstd=2
+    ),
+    no_effect="additional_output",
 )
 def add_layer_norm(
-    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional_output: bool
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
 ) -> tuple[Tensor, ...]:
-    """The sum is always returned. Without `additional_output`, the chip leaves it unwritten."""
+    """A residual sum and its layer normalisation over the last dimensions.
+
+        total = x1 + x2
+        rstd = 1 / sqrt(var(total) + epsilon)
+        y = (total - mean(total)) * rstd * gamma + beta
+
+    Args:
+        x1, x2: float16, bfloat16 or float32, of one shape with at most 8 dimensions.
+        gamma, beta: have their last sizes, and share a dtype.
+        epsilon: keeps the root above zero.
+
+    Returns:
+        y, mean, rstd and total. mean and rstd are float32, with one last size of 1. y and total
+        are float32 if the dtypes of `x1` and `x2` differ.
+
+    Differences: total is always filled. The chip writes it only with `additional_output`.
+
+    Evidence: op-plugin's AddLayerNormKernelNpuOpApi.cpp.
+    """
     checks.require_shape("x2", x2, x1.shape)
     checks.limit_dtype(checks.FLOATS, x1=x1, x2=x2)
     dtype, total = torch.promote_types(x1.dtype, x2.dtype), wide(x1) + x2
@@ -62,12 +78,28 @@ def add_layer_norm(
 
 @operator(
     "npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, Tensor mean, "
-    "Tensor gamma, Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor gamma, Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
 )
 def add_layer_norm_backward(
     dy: Tensor | None, x1: Tensor, x2: Tensor, rstd: Tensor, mean: Tensor, gamma: Tensor,
     dsum: Tensor | None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    """The gradients of `npu_add_layer_norm`.
+
+        dx, dgamma, dbeta = layer_norm_backward(dy_opt, x1 + x2, mean, rstd, gamma)
+        dx1 = dx2 = dx + dsum_opt
+
+    Args:
+        dy_opt, dsum_opt: the gradients of y and of the sum. None stands for zeros.
+        x1, x2, gamma: the forward call's.
+        rstd, mean: its float32 results.
+
+    Returns:
+        dx1, dx2, and dgamma and dbeta in float32.
+
+    Evidence: op-plugin's AddLayerNormBackwardKernelNpuOpApi.cpp.
+    """
     checks.require_shape("x2", x2, x1.shape)
     checks.require_shape("dsum_opt", dsum, x1.shape)
     checks.limit_dtype(checks.FLOATS, dy_opt=dy, x1=x1, x2=x2, gamma=gamma, dsum_opt=dsum)
@@ -75,13 +107,6 @@ def add_layer_norm_backward(
     dx, dgamma, dbeta = _backward(dy, wide(x1) + x2, gamma, mean, rstd)
     dx = dx if dsum is None else dx + dsum
     return dx.to(x1.dtype), dx.to(x2.dtype), dgamma, dbeta
-
-
-def _deep_norm_gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    mean, rstd, _ = call.results
-    backward = torch.ops.npu.npu_deep_norm_backward
-    grads = backward(dy, call.x, call.gx, call.gamma, mean, rstd, call.alpha)
-    return named("x gx beta gamma", grads)
 
 
 def _deep_sum(x: Tensor, gx: Tensor, gamma: Tensor, alpha: float) -> Tensor:
@@ -94,33 +119,83 @@ def _deep_sum(x: Tensor, gx: Tensor, gamma: Tensor, alpha: float) -> Tensor:
 @operator(
     "npu_deep_norm(Tensor x, Tensor gx, Tensor beta, Tensor gamma, float alpha=0.3, "
     "float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
-    gradient=Gradient(_deep_norm_gradient, outputs=[2], saved_results=[0, 1]),
+    ALL_CHIPS,
+    gradient=through("npu_deep_norm_backward", "x gx beta gamma", outputs=[2], mean=0, rstd=1),
 )
 def deep_norm(
     x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float, epsilon: float
 ) -> tuple[Tensor, ...]:
+    """DeepNet's layer normalisation of a weighted residual sum.
+
+        total = alpha * x + gx
+        rstd = 1 / sqrt(var(total) + epsilon)
+        y = (total - mean(total)) * rstd * gamma + beta
+
+    Args:
+        x, gx: float16, bfloat16 or float32, of one shape with 2 to 8 dimensions.
+        beta, gamma: have their last sizes and their dtype. Note the order.
+        alpha: the weight of `x`.
+        epsilon: keeps the root above zero.
+
+    Returns:
+        mean and rstd, in float32 with the normalised sizes kept as 1, and then y.
+
+    Evidence: op-plugin's DeepNormKernelOpApi.cpp and test_npu_deep_norm.py.
+    """
     y, mean, rstd = _normalise(_deep_sum(x, gx, gamma, alpha), gamma, beta, epsilon)
     return mean, rstd, y.to(x.dtype)
 
 
 @operator(
     "npu_deep_norm_backward(Tensor dy, Tensor x, Tensor gx, Tensor gamma, Tensor mean, "
-    "Tensor rstd, float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor rstd, float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
 )
 def deep_norm_backward(
     dy: Tensor, x: Tensor, gx: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor, alpha: float
 ) -> tuple[Tensor, ...]:
+    """The gradients of `npu_deep_norm`.
+
+        dgx, dgamma, dbeta = layer_norm_backward(dy, alpha * x + gx, mean, rstd, gamma)
+        dx = alpha * dgx
+
+    Args:
+        dy: the gradient of y.
+        x, gx, gamma, alpha: the forward call's.
+        mean, rstd: its float32 results.
+
+    Returns:
+        dx, dgx, and dbeta and dgamma in float32.
+
+    Evidence: op-plugin's DeepNormBackwardKernelOpApi.cpp.
+    """
     dsum, dgamma, dbeta = _backward(dy, _deep_sum(x, gx, gamma, alpha), gamma, mean, rstd)
     return (dsum * alpha).to(x.dtype), dsum.to(gx.dtype), dbeta, dgamma
 
 
 @operator(
     "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, "
-    "Tensor? bias=None, float eps=1e-05) -> Tensor"
+    "Tensor? bias=None, float eps=1e-05) -> Tensor",
+    ALL_CHIPS,
 )
 def layer_norm_eval(
     x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
+    """Layer normalisation that returns no statistics, and so has no gradient.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps) * weight + bias
+
+    Args:
+        input: float16, bfloat16 or float32.
+        normalized_shape: the last sizes of `input`, over which it is normalised.
+        weight, bias: have that shape, or are flat. None stands for ones and for zeros.
+        eps: keeps the root above zero.
+
+    Returns:
+        y, like `input`.
+
+    Evidence: op-plugin's torch_npu-npu_layer_norm_eval.md.
+    """
     checks.require(
         shape and list(x.shape[-len(shape) :]) == shape,
         f"normalized_shape is {shape}, but it must be the last sizes of the input's shape, "

@@ -1,33 +1,42 @@
-"""Rotary position embeddings for inference."""
+"""The rotation of rotary position embeddings, and the operators that apply it in inference."""
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, variants
+from torch_npu._chips import rules
+from torch_npu._chips.catalogue import Family
+from torch_npu._ops.define import checks
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
+from torch_npu._ops.define.twins import HiddenWrites
 
 _MROPE_SECTIONS = ([16, 24, 24], [24, 20, 20], [8, 12, 12], [16, 16, 16, 16])
 
 
+def quarter_turn(x: Tensor, mode: str) -> Tensor:
+    """Each pair (a, b) of the last dimension becomes (-b, a). The inverse is its negative."""
+    size = x.shape[-1]
+    groups, apart = {"half": (1, size // 2), "quarter": (2, size // 4)}.get(mode, (size // 2, 1))
+    a, b = x.unflatten(-1, (groups, 2, apart)).unbind(-2)
+    return torch.stack([-b, a], -2).flatten(-3)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
     """The unrounded result. Values beyond the size of `cos` pass through."""
-    size = cos.shape[-1]
-    groups = {"half": 1, "quarter": 2, "interleave": size // 2}[mode]
+    size, whole = cos.shape[-1], x.shape[-1]
     checks.require(
-        0 < size <= x.shape[-1] and size % (2 * max(groups, 1)) == 0,
-        f"{size} values cannot be rotated in {mode!r} mode in heads of size {x.shape[-1]}.",
+        (0 < size < whole or size == whole) and size % (4 if mode == "quarter" else 2) == 0,
+        f"{size} values cannot be rotated in {mode!r} mode in heads of size {whole}.",
     )
-    x = wide(x)
-    head = x[..., :size]
-    first, second = head.unflatten(-1, (groups, 2, size // groups // 2)).unbind(-2)
-    partners = torch.stack([-second, first], -2).flatten(-3)
-    return torch.cat([head * cos + partners * sin, x[..., size:]], -1)
+    head, tail = wide(x).split([size, whole - size], -1)
+    head = (head * cos).add_(quarter_turn(head, mode).mul_(sin))
+    return head if size == whole else torch.cat([head, tail], -1)
 
 
 def rotate_deinterleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """DeepSeek's form: even values move to the first half and odd ones to the second."""
-    return rotate(torch.cat([x[..., 0::2], x[..., 1::2]], -1), cos, sin)
+    size = cos.shape[-1]
+    return rotate(torch.cat([x[..., 0:size:2], x[..., 1:size:2], x[..., size:]], -1), cos, sin)
 
 
 def rotate_by_table(name: str, x: Tensor, rows: Tensor, head_size: int, halves: bool) -> Tensor:
@@ -60,16 +69,35 @@ def look_up(cos_sin_cache: Tensor, positions: Tensor) -> Tensor:
     return cos_sin_cache[positions.long()]
 
 
-@variants.operator_with_hidden_writes(
+@operator(
     "npu_apply_rotary_pos_emb(Tensor query, Tensor key, Tensor cos, Tensor sin, "
     "str layout='BSND', str rotary_mode='half') -> (Tensor, Tensor)",
-    written=["query", "key"],
-    new_results=0,
-    results=lambda arguments: (arguments["query"], arguments["key"]),
+    ALL_CHIPS,
+    hidden_writes=HiddenWrites.returned(["query", "key"], new_results=0, at=0),
 )
 def apply_rotary_pos_emb(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str, rotary_mode: str
 ) -> None:
+    """Rotate queries and keys in place, although the schema does not say that it writes.
+
+        x[...] = x * cos + turn(x) * sin    for x in (query, key); turn makes (a, b) into (-b, a)
+
+    Args:
+        query, key: float16, bfloat16 or float32, not empty, with heads of size 64 or 128. They
+            may differ in the number of heads.
+        cos, sin: have their dtype and layout, one head, and a last size of 64 or 128. Values
+            beyond that size pass through.
+        layout: "BSND", its older name "BSH", or "TND". Only `generic` takes "SBND" and "BNSD",
+            or tables with a batch of 1.
+        rotary_mode: "half" pairs the two halves of a head. The 310P also takes "interleave", which
+            pairs neighbours. Only `generic` takes "quarter": "half" within each half.
+
+    Returns:
+        `query` and `key`.
+
+    Evidence: op-plugin's _op_plugin_docs.py and ApplyRotaryPosEmbNpuOpApi.cpp. The first allows
+    only "half", but vllm-ascend's _310p/ops/rotary_embedding.py passes "interleave".
+    """
     checks.require_choice("layout", layout, ("BSND", "BSH", "TND", "SBND", "BNSD"))
     checks.require_choice("rotary_mode", rotary_mode, ("half", "quarter", "interleave"))
     layout = "BSND" if layout == "BSH" else layout  # an older name for the same four dimensions
@@ -85,7 +113,8 @@ def apply_rotary_pos_emb(
     )
     checks.limit_same_dtype(checks.FLOATS, query=query, key=key, cos=cos, sin=sin)
     checks.limit_choice("layout", layout, ("BSND", "TND"))
-    checks.limit_choice("rotary_mode", rotary_mode, ["half"])
+    modes = ["half", "interleave"] if rules.chip_is(Family.INFERENCE) else ["half"]
+    checks.limit_choice("rotary_mode", rotary_mode, modes)
     checks.limit_choice("the last size of query", query.shape[-1], (64, 128))
     checks.limit_choice("the last size of cos", cos.shape[-1], (64, 128))
     checks.limit(query.numel() and key.numel(), "query and key must not be empty")
@@ -94,8 +123,22 @@ def apply_rotary_pos_emb(
     key.copy_(rotated[1])
 
 
-@operator("npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor")
+@operator("npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor", A2_A3)
 def interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """DeepSeek's rope, which first moves the even values of a head before the odd ones.
+
+        a, b = x[..., 0::2], x[..., 1::2]
+        y = cat([a, b]) * cos + cat([-b, a]) * sin
+
+    Args:
+        x: (batch, heads, tokens, 64) in float16 or bfloat16.
+        cos, sin: (batch, 1, tokens, 64) or (batch, 1, 1, 64), in that dtype.
+
+    Returns:
+        y, like `x`.
+
+    Evidence: op-plugin's torch_npu-npu_interleave_rope.md.
+    """
     checks.require_rank("x", x, 4)
     batch, _, tokens, size = x.shape
     checks.require_shape("cos", cos, (batch, 1, tokens, size), (batch, 1, 1, size))
@@ -108,18 +151,36 @@ def interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @operator(
     "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *, "
     "int[]? mrope_section=None, str? rotary_mode='half', str? cache_mode='default') "
-    "-> (Tensor, Tensor)"
+    "-> (Tensor, Tensor)",
+    A2_A3,
 )
 def mrope(
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor,
-    cos_sin_cache: Tensor,
-    head_size: int,
-    mrope_section: list[int] | None,
-    rotary_mode: str | None,
-    cache_mode: str | None,
-) -> tuple[Tensor, Tensor]:
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, head_size: int,
+    mrope_section: list[int] | None, rotary_mode: str | None, cache_mode: str | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Rope from a table, with one position for each token, or one on each of several axes.
+
+        cos, sin = cos_sin_cache[positions].chunk(2, -1)
+        (a, b) becomes (a * cos - b * sin, b * cos + a * sin)    for each pair in each head
+
+    Args:
+        positions: int32 or int64, (tokens,), or (axes, tokens) with `mrope_section`.
+        query, key: (tokens, heads * head_size) in float16, bfloat16 or float32.
+        cos_sin_cache: (positions, rotary size), in that dtype. The rest of a head passes through.
+        head_size: like the rotary size, it takes a multiple of 64 bytes.
+        mrope_section: how many frequencies each axis has: [16, 24, 24], [24, 20, 20], [8, 12, 12]
+            or [16, 16, 16, 16]. None or zeros mean plain rope.
+        rotary_mode: "half" pairs the two halves of the rotated part, and "interleave" neighbours.
+        cache_mode: "default" gives each axis a run of frequencies. "interleave" deals the first
+            `3 * mrope_section[1]` to three axes in turn, and the rest to the first.
+
+    Returns:
+        The rotated query and key.
+
+    Differences: a position outside the table is an error. The chip would read other memory.
+
+    Evidence: op-plugin's torch_npu-npu_mrope.md.
+    """
     # Programs match on the vendor's wording of these two.
     checks.require(
         rotary_mode in (None, "half", "interleave"),

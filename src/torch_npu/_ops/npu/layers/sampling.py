@@ -1,20 +1,34 @@
 """Choosing the next token, and preparing the next decoding step."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, operator
 
 _LARGEST_K = 1024
 _SEEDS = "q as the seeds of post_sample='multiNomial'"
 
 
-@operator("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor")
+@operator("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor", A2_A3)
 def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
+    """Keep each row's likeliest tokens, and set the other logits to -inf.
+
+        drop the logits below the k-th largest
+        then, from the least likely up, drop while cumsum(softmax(row)) <= 1 - p
+
+    Args:
+        logits: (batch, vocabulary) in float16, bfloat16 or float32.
+        p: (batch,) in that dtype. The likeliest token always stays.
+        k: (batch,) in int32, from 1 to the vocabulary's size and at most 1,024. One of `p` and `k`
+            may be None.
+
+    Returns:
+        The filtered logits, in their first order.
+
+    Evidence: op-plugin's torch_npu-npu_top_k_top_p.md.
+    """
     checks.require_rank("logits", logits, 2)
     checks.require(p is not None or k is not None, "p or k must be given.")
     checks.require_shape("p", p, logits.shape[:1])
@@ -41,13 +55,48 @@ def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
     "float? eps=1e-8, bool? is_need_logits=False, int? top_k_guess=32, Tensor? min_ps=None, "
     "int? ks_max=1024, bool? input_is_logits=True, str? post_sample='qSample', "
     "Generator? generator=None) -> (Tensor, Tensor)",
+    A2_A3,
     random=True,
+    no_effect="top_k_guess",
     missing=_SEEDS,
 )
 def top_k_top_p_sample(
-    logits: Tensor, top_k: Tensor, top_p: Tensor, q: Tensor | None, **given: Any
-) -> tuple[Tensor, Tensor]:
-    method, min_ps = given["post_sample"] or "qSample", given["min_ps"]
+    logits: Tensor, top_k: Tensor, top_p: Tensor, q: Tensor | None, eps: float | None,
+    is_need_logits: bool | None, min_ps: Tensor | None, ks_max: int | None,
+    input_is_logits: bool | None, post_sample: str | None, generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Filter each row by top-k, top-p and min-p in turn, then choose a token.
+
+        weights = softmax(the top_k largest logits), from the likeliest down
+        keep while cumsum(weights) - weights < top_p and weights >= min_ps * weights[0]
+        token = argmax(weights / (abs(q) + eps))    over those kept
+
+    Args:
+        logits: (batch, vocabulary) in float16, bfloat16 or float32.
+        top_k: int32, one for each row. A row skips top-k unless this is from 1 to `ks_max` and at
+            most the vocabulary's size.
+        top_p, min_ps: one for each row, in the dtype of `logits`. 1 or more turns top-p off, and 0
+            or less, or None, turns min-p off. The likeliest token always stays.
+        q: exponential noise for "qSample", float32 and shaped like `logits`. A row's first entries
+            go to its survivors in turn. With None, the likeliest token wins.
+        eps: as in the formula.
+        is_need_logits: whether to fill the second result.
+        ks_max: is rounded up to a multiple of 8, and capped at 1,024.
+        input_is_logits: False means that they are probabilities, and skips the softmax.
+        post_sample: "qSample", "multiNomial" to draw by the weights, or "None" for the likeliest.
+        generator: the source of "multiNomial".
+
+    Returns:
+        The tokens, (batch,) in int64, and `logits` in float32 with -inf, or 0 for probabilities,
+        where a token was dropped.
+
+    Differences: without `is_need_logits` the second result is zeros, where the chip's is
+    uninitialised. In rows with neither top-k nor top-p, `q` follows the vocabulary's order. That is
+    inferred from the page's remark that such rows are not sorted.
+
+    Evidence: op-plugin's torch_npu-npu_top_k_top_p_sample.md.
+    """
+    method = post_sample or "qSample"
     checks.require_choice("post_sample", method, ("qSample", "multiNomial", "None"))
     if method == "multiNomial" and q is not None:
         checks.absent(_SEEDS)
@@ -61,9 +110,9 @@ def top_k_top_p_sample(
     checks.limit_same_dtype(checks.FLOATS, logits=logits, top_p=top_p, min_ps=min_ps)
     checks.limit_dtype([torch.int32], top_k=top_k)
     checks.limit_dtype([torch.float32], q=q)
-    largest_k = _LARGEST_K if given["ks_max"] is None else given["ks_max"]
+    largest_k = _LARGEST_K if ks_max is None else ks_max
     checks.require(largest_k > 0, f"ks_max is {largest_k}, but it must be positive.")
-    are_logits = given["input_is_logits"] is not False
+    are_logits = input_is_logits is not False
     filler = -torch.inf if are_logits else 0
 
     # From here on, each row is sorted from the likeliest token down.
@@ -79,7 +128,7 @@ def top_k_top_p_sample(
     kept &= (min_p <= 0) | ((min_p < 1) & (weights >= weights[:, :1] * min_p))
     kept |= ranks == 0
     filtered = torch.zeros_like(values)
-    if given["is_need_logits"]:
+    if is_need_logits:
         filtered = filtered.scatter(1, tokens, values.masked_fill(~kept, filler))
 
     # The chip pairs random numbers with the survivors in turn. They stay in the vocabulary's order
@@ -87,9 +136,9 @@ def top_k_top_p_sample(
     order = ranks.where(uses_k | (p < 1), tokens).masked_fill(~kept, vocabulary).argsort()
     weights, tokens = weights.masked_fill(~kept, 0).gather(1, order), tokens.gather(1, order)
     if q is not None:
-        weights = weights / (q.abs() + (1e-8 if given["eps"] is None else given["eps"]))
+        weights = weights / (q.abs() + (1e-8 if eps is None else eps))
     if method == "multiNomial":
-        chosen = torch.multinomial(weights, 1, True, generator=given["generator"])
+        chosen = torch.multinomial(weights, 1, True, generator=generator)
     else:
         chosen = weights.nan_to_num(0).argmax(1, keepdim=True)
     return tokens.gather(1, chosen)[:, 0], filtered
@@ -99,11 +148,40 @@ def top_k_top_p_sample(
     "npu_advance_step_flashattn(Tensor(a!) input_tokens, Tensor sampled_token_ids, "
     "Tensor(b!) input_positions, Tensor(c!) seq_lens, Tensor(d!) slot_mapping, "
     "Tensor block_tables, int num_seqs, int num_queries, int block_size, *, "
-    "Tensor? spec_token=None, Tensor? accepted_num=None) -> ()"
+    "Tensor? spec_token=None, Tensor? accepted_num=None) -> ()",
+    A2_A3,
 )
-def advance_step(*, num_seqs: int, num_queries: int, block_size: int, **given: Any) -> None:
-    drafts, accepted = given["spec_token"], given["accepted_num"]
-    sampled, tables = given["sampled_token_ids"], given["block_tables"]
+def advance_step(
+    tokens: Tensor, sampled: Tensor, positions: Tensor, lengths: Tensor, slots: Tensor,
+    tables: Tensor, num_seqs: int, num_queries: int, block_size: int, drafts: Tensor | None,
+    accepted: Tensor | None,
+) -> None:  # fmt: skip
+    """Update vLLM's inputs in place for the next decoding step.
+
+        input_tokens = sampled_token_ids
+        input_positions = seq_lens; seq_lens += 1
+        slot_mapping = block * block_size + input_positions % block_size
+
+    Args:
+        input_tokens, input_positions, seq_lens, slot_mapping: flat, with an entry for each request,
+            and one more for each of its drafts. Every tensor is int64.
+        sampled_token_ids: (num_queries, 1), or with a further column for each draft.
+        block_tables: (num_seqs, blocks). Without drafts the chip does not follow vLLM: a request's
+            block is the first row's entry, plus the offset of its own row in the table.
+        num_seqs, num_queries: equal with drafts. Otherwise `num_seqs` is larger, and the requests
+            beyond `num_queries` are padding, which gets token 0, position 0 and slot -1.
+        block_size: the tokens in a block.
+        spec_token: (num_seqs, drafts). A request's tokens become its last sampled one before any
+            negative entry, followed by these.
+        accepted_num: (num_seqs,), with `spec_token`. Positions advance by this plus 1.
+
+    Returns:
+        Nothing.
+
+    Differences: a position beyond `block_tables` is an error. The chip would read other memory.
+
+    Evidence: op-plugin's torch_npu-npu_advance_step_flashattn.md.
+    """
     checks.require(
         0 < num_queries <= num_seqs and block_size > 0,
         "num_queries must be from 1 to num_seqs, and block_size must be positive.",
@@ -117,9 +195,11 @@ def advance_step(*, num_seqs: int, num_queries: int, block_size: int, **given: A
     checks.require_shape("sampled_token_ids", sampled, (num_queries, each))
     checks.require_shape("block_tables", tables, (num_seqs, None))
     names = ("input_tokens", "input_positions", "seq_lens", "slot_mapping")
-    for name in names:
-        checks.require_shape(name, given[name], (num_seqs * each,))
-    checks.limit_dtype([torch.int64], **given)
+    state = dict(zip(names, (tokens, positions, lengths, slots), strict=True))
+    for name, tensor in state.items():
+        checks.require_shape(name, tensor, (num_seqs * each,))
+    checks.limit_dtype([torch.int64], **state, sampled_token_ids=sampled, block_tables=tables)
+    checks.limit_dtype([torch.int64], spec_token=drafts, accepted_num=accepted)
     if drafts is None:
         checks.limit(num_seqs > num_queries, "without spec_token, num_seqs must exceed num_queries")
     else:
@@ -127,8 +207,8 @@ def advance_step(*, num_seqs: int, num_queries: int, block_size: int, **given: A
     if not checks.has_values(sampled):
         return
 
-    tokens, positions, lengths, slots = (given[name].view(num_seqs, each) for name in names)
-    new = lengths[:num_queries].clone() if drafts is None else positions + accepted[:, None] + 1
+    tokens, positions, lengths, slots = (t.view(num_seqs, each) for t in state.values())
+    new = lengths[:num_queries].clone() if accepted is None else positions + accepted[:, None] + 1
     checks.require_indices("the new input_positions", new, 0, tables.shape[1] * block_size)
     if drafts is None:
         # As documented, the chip adds a row's offset to the first row's block number.
