@@ -25,14 +25,12 @@ def spans(
         checks.require(not group_list.is_floating_point(), f"{name} must hold integers.")
         if not checks.has_values(group_list):
             return []
+        if kind == PAIRS:
+            checks.require_indices(f"the first column of {name}", group_list[:, 0], 0, groups)
     entries: list = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
     owners = list(range(groups))
     if kind == PAIRS:
         owners, entries = [pair[0] for pair in entries], [pair[1] for pair in entries]
-        checks.require(
-            all(0 <= owner < groups for owner in owners),
-            f"{name} names a group outside 0 to {groups - 1}.",
-        )
     checks.require(
         len(entries) == len(owners), f"{name} has {len(entries)} entries for {groups} groups."
     )
@@ -49,6 +47,12 @@ def owners(name: str, group_list: Tensor, kind: int, rows: int) -> Tensor:
     spans(name, group_list, kind, group_list.shape[0], rows)
     ends = group_list.long().contiguous() if kind == TOTALS else group_list.cumsum(0)
     return torch.searchsorted(ends, torch.arange(rows, device=ends.device), right=True)
+
+
+def by_expert(name: str, counts: Tensor, rows: int) -> Tensor:
+    """The order that regroups rows which came rank by rank. `counts` is (ranks, experts)."""
+    blocks, experts = owners(name, counts.flatten(), SIZES, rows), counts.shape[1]
+    return torch.where(blocks < counts.numel(), blocks % experts, experts).argsort(stable=True)
 
 
 def take(rows: Tensor, index: Tensor) -> Tensor:

@@ -237,6 +237,11 @@ def test_bad_arguments():
     fails("scale has no use", scale=[torch.ones(3, 5)])
     fails("need antiquant_scale", weight=weight.char())
     fails("act_type needs int8", act_type=1)
+    fails("activation_input is reserved", activation_input=[x])
+    fails("x_dtype, which is for the Ascend 950's types", x_dtype=0, error=NotImplementedError)
+    fails("tuning_config[1]=1 is not implemented", tuning_config=[0, 1], error=NotImplementedError)
+    pairs = torch.tensor([[0, 1], [3, 3]])
+    fails("the first column of group_list holds 3", group_list=pairs, group_list_type=2)
     fails(
         "has dtype float32",
         x.char(),

@@ -40,11 +40,10 @@ class Layer(NamedTuple):
         experts = self.weight.shape[0]
         checks.require(experts > 0, "the weight has no experts.")
         for field, tensor in zip(self._fields, self, strict=True):
-            if tensor is not None:
-                checks.require(
-                    tensor.shape[:1] == (experts,),
+            if tensor is not None and tensor.shape[:1] != (experts,):
+                checks.refuse(
                     f"{names.get(field, field)} has shape {tuple(tensor.shape)}, but it must start "
-                    f"with the number of experts, {experts}.",
+                    f"with the number of experts, {experts}."
                 )
         return experts
 
@@ -79,8 +78,8 @@ class Layer(NamedTuple):
             return ()
         dtype_codes.decode(f"the dtype of {name['weight']}", self.weight.dtype, OPERANDS)
         scale, offset = self.antiquant_scale, self.antiquant_offset
-        checks.require(scale is not None, f"integer weights need {name['antiquant_scale']}.")
-        assert scale is not None
+        if scale is None:
+            checks.refuse(f"integer weights need {name['antiquant_scale']}.")
         checks.require_shape(f"each expert's {name['antiquant_offset']}", offset, scale.shape)
         checks.require(
             scale.dim() == 1 or (scale.shape[0] > 0 and x.shape[-1] % scale.shape[0] == 0),

@@ -1,57 +1,72 @@
 """Many matrix products in one call: one for each expert's rows, or for each share of k."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define.forms import OutOfPlace, Refuses
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu import row_groups
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.npu import row_groups, spans
 from torch_npu._ops.npu.moe.expert_layers import ACTIVATIONS, Layer
 from torch_npu._ops.npu.quant import integers
 from torch_npu._ops.npu.quant.matmul import MAX_INNER_SIZE, RESULTS
 
 _UNGROUPED, _BY_ROWS, _BY_K = -1, 0, 2
 _ACT_TYPES = {1: "relu", 2: "gelu_tanh", 4: "fastgelu", 5: "silu"}
-_RESERVED = ("activation_input", "activation_quant_scale", "activation_quant_offset")
+_RESERVED = "activation_input activation_quant_scale activation_quant_offset"
 _MAX_TENSORS = 128
 _MAX_GROUPS = 1024
+MISSING = "the Ascend 950's types, and tuning_config[1]=1"
+
+
+@dataclass(frozen=True)
+class _Call:
+    x: list[Tensor]
+    weight: list[Tensor]
+    bias: list[Tensor] | None
+    scale: list[Tensor] | None
+    offset: list[Tensor] | None
+    antiquant_scale: list[Tensor] | None
+    antiquant_offset: list[Tensor] | None
+    per_token_scale: list[Tensor] | None
+    group_list: Tensor | list[int] | None
+    split_item: int | None
+    group_type: int | None
+    group_list_type: int | None
+    act_type: int | None
+    output_dtype: int | torch.dtype | None
+    tuning_config: list[int] | None = None
 
 
 class _Experts:
-    """Layers that come as a tensor for each expert, or as one stack."""
+    """Layers that come as a tensor for each expert or as one stack, and what follows each."""
 
-    def __init__(self, weight: list[Tensor], options: dict[str, Any]) -> None:
-        columns = [weight]
-        for name in Layer._fields[1:]:
-            columns.append(options.pop(name) or [None] * len(weight))
-            checks.require(
-                len(columns[-1]) == len(weight),
-                f"{name} has {len(columns[-1])} tensors, but weight has {len(weight)}.",
-            )
-        self.layers = [Layer(*tensors) for tensors in zip(*columns, strict=True)]
-        self.is_stack = len(weight) == 1 and weight[0].dim() == 3
-        self.count = self.layers[0].check_stack() if self.is_stack else len(weight)
+    def __init__(self, call: _Call) -> None:
+        checks.require(call.x and call.weight, "x and weight each need at least one tensor.")
+        checks.limit_range("the length of x", len(call.x), 1, _MAX_TENSORS)
+        self.act_type, self.joined = call.act_type or 0, (call.split_item or 0) >= 2
+        checks.require_choice("split_item", call.split_item or 0, range(4))
+        checks.require_choice("act_type", self.act_type, (0, *_ACT_TYPES))
+        dtypes, count = (*RESULTS, torch.float32), len(call.weight)
+        self.dtype = dtype_codes.decode("output_dtype", call.output_dtype, dtypes, call.x[0].dtype)
+        lists = call.bias, call.scale, call.offset, call.antiquant_scale, call.antiquant_offset
+        for name, given in zip(Layer._fields[1:], lists, strict=True):
+            if given and len(given) != count:
+                checks.refuse(f"{name} has {len(given)} tensors, but weight has {count}.")
+        self.layers = list(map(Layer, call.weight, *(given or [None] * count for given in lists)))
+        self.is_stack = count == 1 and call.weight[0].dim() == 3
+        self.count = self.layers[0].check_stack() if self.is_stack else count
         most = _MAX_GROUPS if self.is_stack else _MAX_TENSORS
         checks.limit_range("the number of groups", self.count, 1, most)
 
-    def __getitem__(self, index: int) -> Layer:
+    def layer(self, index: int) -> Layer:
         return self.layers[0].expert(index) if self.is_stack else self.layers[index]
 
-
-@dataclass
-class _Finish:
-    """What follows each product."""
-
-    dtype: torch.dtype
-    act_type: int
-
-    def columns(self, x: Tensor, layer: Layer) -> int:
+    def columns(self, x: Tensor, index: int) -> int:
         """Check one product, and return its number of columns."""
         checks.require(x.dim() >= 2, f"x has shape {tuple(x.shape)}, but it needs 2 dimensions.")
         checks.limit_range("the last size of x", x.shape[-1], 0, MAX_INNER_SIZE)
@@ -59,6 +74,7 @@ class _Finish:
             not integers.is_transposed(x) or min(x.shape[-2:]) <= 1,
             "x must not be a transposed view unless group_type is 2",
         )
+        layer = self.layer(index)
         n = layer.check(x)
         is_int8 = x.dtype == layer.weight.dtype == torch.int8
         if x.is_floating_point():
@@ -78,7 +94,8 @@ class _Finish:
         )
         return n
 
-    def multiply(self, x: Tensor, layer: Layer, token_scale: Tensor | None = None) -> Tensor:
+    def multiply(self, x: Tensor, index: int, token_scale: Tensor | None = None) -> Tensor:
+        layer = self.layer(index)
         if self.dtype == torch.int32:  # no scale is applied
             return layer._replace(scale=None).apply(x).int()
         values = layer.apply(x, token_scale)
@@ -90,15 +107,15 @@ class _Finish:
         return values.to(self.dtype)
 
 
-def _separate_inputs(x: list[Tensor], experts: _Experts, finish: _Finish) -> list[Tensor]:
+def _separate_inputs(x: list[Tensor], experts: _Experts) -> list[Tensor]:
     checks.require(
         len(x) == experts.count,
         f"x has {len(x)} tensors for {experts.count} weights. A single x needs a group_list.",
     )
     for index, matrix in enumerate(x):
         checks.limit_rank("x", matrix, *range(2, 7))
-        finish.columns(matrix, experts[index])
-    return [finish.multiply(matrix, experts[index]) for index, matrix in enumerate(x)]
+        experts.columns(matrix, index)
+    return [experts.multiply(matrix, index) for index, matrix in enumerate(x)]
 
 
 def _one_width(widths: Sequence[int]) -> int:
@@ -109,17 +126,10 @@ def _one_width(widths: Sequence[int]) -> int:
     return widths[0]
 
 
-def _by_rows(
-    x: list[Tensor],
-    experts: _Experts,
-    finish: _Finish,
-    group_list: Tensor | list[int] | None,
-    kind: int,
-    token_scale: Tensor | None,
-    joined: bool,
-) -> list[Tensor]:
+def _by_rows(call: _Call, experts: _Experts, group_list: Tensor | list[int] | None) -> list[Tensor]:
+    x, joined, kind = call.x, experts.joined, call.group_list_type or 0
     if group_list is None and not joined:
-        return _separate_inputs(x, experts, finish)
+        return _separate_inputs(x, experts)
     for matrix in x:
         checks.require_rank("x", matrix, 2)
     sizes = [matrix.shape[0] for matrix in x]
@@ -128,20 +138,20 @@ def _by_rows(
         groups = row_groups.spans("group_list", group_list, kind, experts.count, sum(sizes))
     if groups is None or len(x) > 1:
         if groups is not None and checks.has_values(x[0]):
-            listed = [rows.stop - rows.start for _, rows in groups]
+            listed = [spans.size(rows) for _, rows in groups]
             checks.require(listed == sizes, f"group_list gives {listed} rows, but x has {sizes}.")
-        results = _separate_inputs(x, experts, finish)
+        results = _separate_inputs(x, experts)
         if joined:
             _one_width([result.shape[1] for result in results])
         return [torch.cat(results)] if joined else results
 
-    widths = [finish.columns(x[0], experts[index]) for index in range(len(experts.layers))]
+    widths = [experts.columns(x[0], index) for index in range(len(experts.layers))]
     if not joined:
-        return [finish.multiply(x[0][rows], experts[index]) for index, rows in groups]
-    out = x[0].new_zeros(sizes[0], _one_width(widths), dtype=finish.dtype)
+        return [experts.multiply(x[0][rows], index) for index, rows in groups]
+    out = x[0].new_zeros(sizes[0], _one_width(widths), dtype=experts.dtype)
     for index, rows in row_groups.occupied(groups):
-        scales = None if token_scale is None else token_scale[rows]
-        out[rows] = finish.multiply(x[0][rows], experts[index], scales)
+        scales = call.per_token_scale[0][rows] if call.per_token_scale else None
+        out[rows] = experts.multiply(x[0][rows], index, scales)
     return [out]
 
 
@@ -158,49 +168,28 @@ def _products_by_k(x: Tensor, weight: Tensor, group_list: Tensor, kind: int) -> 
     return out
 
 
-def _by_k(
-    x: list[Tensor], layers: list[Layer], group_list: Tensor | None, kind: int, joined: bool
-) -> list[Tensor]:
+def _by_k(x: list[Tensor], experts: _Experts, group_list: Tensor | None, kind: int) -> list[Tensor]:
+    checks.require(not experts.act_type, "group_type 2 takes no act_type.")
+    checks.limit_choice("output_dtype", experts.dtype, [x[0].dtype])
     checks.require(len(x) == 1 and x[0].is_floating_point(), "group_type 2 takes one floating x.")
     checks.require_rank("x", x[0], 2)
     checks.limit(
         x[0].stride(0) == 1 or min(x[0].shape) <= 1, "x must be a transposed view for group_type 2"
     )
-    for layer in layers:
+    for layer in (layers := experts.layers):
         checks.require_rank("weight", layer.weight, 2)
         checks.limit_same_dtype(checks.FLOATS, x=x[0], weight=layer.weight)
         checks.require(all(t is None for t in layer[1:]), "group_type 2 takes no bias or scales.")
-    edges = [0, *itertools.accumulate(layer.weight.shape[0] for layer in layers)]
-    checks.require(
-        edges[-1] == x[0].shape[1],
-        f"weight has {edges[-1]} rows, but x has {x[0].shape[1]} columns.",
-    )
-    if joined:
+    sizes, k = [layer.weight.shape[0] for layer in layers], x[0].shape[1]
+    checks.require(sum(sizes) == k, f"weight has {sum(sizes)} rows, but x has {k} columns.")
+    if not experts.joined:
         checks.require(
-            len(layers) == 1 and group_list is not None,
-            "group_type 2 with a single result needs a single weight and a group_list.",
+            group_list is None, "group_type 2 with separate results takes no group_list."
         )
-        assert group_list is not None
-        return [_products_by_k(x[0], layers[0].weight, group_list, kind)]
-    checks.require(group_list is None, "group_type 2 with separate results takes no group_list.")
-    shares = zip(layers, itertools.pairwise(edges), strict=True)
-    return [layer.apply(x[0][:, start:end]) for layer, (start, end) in shares]
-
-
-def _prepare(
-    x: list[Tensor], weight: list[Tensor], options: dict[str, Any]
-) -> tuple[_Experts, _Finish, bool]:
-    """Take from `options` what both overloads share. The last result is whether y is one tensor."""
-    checks.require(x and weight, "x and weight each need at least one tensor.")
-    checks.limit_range("the length of x", len(x), 1, _MAX_TENSORS)
-    for name in _RESERVED:
-        checks.require(not options.pop(name), f"{name} is reserved, and must be None.")
-    split_item, act_type = options.pop("split_item") or 0, options.pop("act_type") or 0
-    checks.require_choice("split_item", split_item, range(4))
-    checks.require_choice("act_type", act_type, (0, *_ACT_TYPES))
-    dtypes = (*RESULTS, torch.float32)
-    dtype = dtype_codes.decode("output_dtype", options.pop("output_dtype"), dtypes, x[0].dtype)
-    return _Experts(weight, options), _Finish(dtype, act_type), split_item >= 2
+        return list(map(Layer.apply, layers, x[0].split(sizes, 1)))
+    if len(layers) > 1 or group_list is None:
+        checks.refuse("group_type 2 with a single result needs a single weight and a group_list.")
+    return [_products_by_k(x[0], layers[0].weight, group_list, kind)]
 
 
 def _schema(overload: str, group_list: str, tail: str) -> str:
@@ -222,93 +211,163 @@ def _schema(overload: str, group_list: str, tail: str) -> str:
         "int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, "
         "int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None",
     ),
-    missing="the transposed int4 layout that tuning_config[1] selects",
+    ALL_CHIPS,
+    form=Refuses(
+        reserved=_RESERVED, overrides="x_dtype weight_dtype scale_dtype per_token_scale_dtype"
+    ),
+    missing=MISSING,
 )
-def grouped_matmul(
-    x: list[Tensor],
-    weight: list[Tensor],
-    *,
-    per_token_scale: list[Tensor] | None,
-    group_list: Tensor | None,
-    group_type: int | None,
-    group_list_type: int | None,
-    tuning_config: list[int] | None,
-    **options: Any,
-) -> list[Tensor]:
+def grouped_matmul(call: _Call) -> list[Tensor]:
+    """Many matrix products in one call. It has no gradient, as on the chip.
+
+        y[i] = x[i] @ weight[i] + bias[i]                       group_type -1
+        y[rows of i] = x[rows of i] @ weight[i] + bias[i]       group_type 0
+        y[i] = x[:, share i] @ weight[share i]                  group_type 2
+
+        with integer weights, each stands for (weight + antiquant_offset) * antiquant_scale
+        with integer x too:
+            y = act((x @ weight + int32 bias) * scale * per_token_scale + float bias)
+
+    For the weights' gradient, call it with a transposed `x` and `group_type` 2.
+
+    Args:
+        x: at most 128 tensors of float16, bfloat16, float32, int8, or int4 packed in int32, with a
+            last size of at most 65535. It is a transposed view for `group_type` 2, and only then.
+        weight: at most 128 matrices, or one stack of at most 1024, in any format. int4 is packed in
+            int32 along the contiguous dimension. The next five lists are arranged like this one.
+        bias: one for each column: float32 for a bfloat16 `x`. An int8 `x` with int4 weights is
+            taken as `x - 8`, and needs `8 * (weight * scale).sum(-2)` here, in float32.
+        scale: one for each column: bfloat16 for a bfloat16 result, float32 for a float16 one, or
+            packed by `npu_trans_quant_param`. int4 weights need packed ones, and may have a row for
+            each share of k. An int32 result is not scaled.
+        offset: (1, n) in float32, for an int8 `x` with int4 weights. It adds `sum(x) * offset`.
+        antiquant_scale, antiquant_offset: one for each column, in the dtype of `x`. int4 weights
+            may have a row for each share of k.
+        per_token_scale: one float32 tensor, with a value for each row of a single integer `x`.
+        group_list: int64. It divides the rows of `x`, or its columns for `group_type` 2.
+        split_item: 0 or 1 for a result for each group, 2 or 3 for a single one.
+        group_type: -1, 0 or 2. It must be given.
+        group_list_type: it holds running totals (0), sizes (1) or (group, size) pairs (2).
+        act_type: none (0), ReLU (1), GELU by tanh (2), fast GELU (4) or SiLU (5). It needs int8
+            inputs and a floating result.
+        tuning_config: its first entry steers the chip's tiling, and changes no result.
+        output_dtype: by default that of `x`. int8 inputs may give int8, int32, float16 or bfloat16.
+
+    Returns:
+        A list of the results.
+
+    Differences: rows in no group are zeros, where the chip leaves them unwritten. A `group_list`
+    that falls or overruns is an error. Dequantised weights are float32, not half precision, and a
+    float32 scale is used whole, not cut to 19 bits. The 310P's narrower limits are not enforced.
+
+    Evidence: op-plugin's torch_npu-npu_grouped_matmul.md.
+    """
+    x, group_type, group_list = call.x, call.group_type, call.group_list
+    assert not isinstance(group_list, list)
     choices = "-1 (no groups), 0 (groups of rows) or 2 (groups along k)"
     checks.require(group_type is not None, f"Requires manual passing group_type: {choices}.")
     checks.require(
         group_type in (_UNGROUPED, _BY_ROWS, _BY_K),
         f"group_type is {group_type}. The group type must be {choices}.",
     )
-    kind = group_list_type or 0
+    kind = call.group_list_type or 0
     checks.require_choice("group_list_type", kind, range(3))
     checks.limit_dtype([torch.int64], group_list=group_list)
-    check_tuning(tuning_config)
-    experts, finish, joined = _prepare(x, weight, options)
-    dtype_codes.refuse_overrides(**options)
-    token_scale = None
-    if per_token_scale:
+    check_tuning(call.tuning_config)
+    experts = _Experts(call)
+    if call.per_token_scale:
         checks.require(
-            len(per_token_scale) == len(x) == 1
+            len(call.per_token_scale) == len(x) == 1
             and group_list is not None
-            and finish.dtype.is_floating_point
+            and experts.dtype.is_floating_point
             and not x[0].is_floating_point(),
             "per_token_scale needs a single integer x, a group_list and floating output.",
         )
-        token_scale = per_token_scale[0]
-        checks.require_shape("per_token_scale", token_scale, x[0].shape[:1])
-        checks.limit_dtype([torch.float32], per_token_scale=token_scale)
-
+        checks.require_shape("per_token_scale", call.per_token_scale[0], x[0].shape[:1])
+        checks.limit_dtype([torch.float32], per_token_scale=call.per_token_scale[0])
     if group_type == _BY_K:
-        checks.require(not finish.act_type, "group_type 2 takes no act_type.")
-        checks.limit_choice("output_dtype", finish.dtype, [x[0].dtype])
-        return [y.to(finish.dtype) for y in _by_k(x, experts.layers, group_list, kind, joined)]
+        return [y.to(experts.dtype) for y in _by_k(x, experts, group_list, kind)]
     if group_type == _UNGROUPED:
         checks.require(group_list is None, "group_type -1 takes no group_list.")
     checks.require(
-        joined == (group_type == _BY_ROWS),
+        experts.joined == (group_type == _BY_ROWS),
         "split_item must be 0 or 1 for group_type -1, and 2 or 3 for group_type 0.",
     )
-    return _by_rows(x, experts, finish, group_list, kind, token_scale, joined)
+    return _by_rows(call, experts, group_list)
 
 
 def check_tuning(tuning_config: list[int] | None) -> None:
-    """Its entries only steer the chip's tiling, except one that changes the weight's layout."""
+    """Its first entry only steers the chip's tiling. The meaning of the second is not published."""
     if tuning_config and tuning_config[1:2] == [1]:
-        checks.absent("the transposed int4 layout that tuning_config[1] selects")
+        checks.absent("tuning_config[1]=1")
 
 
-@operator(_schema(".List", "int[]", "ScalarType? output_dtype=None"))
-def grouped_matmul_with_list(
-    x: list[Tensor], weight: list[Tensor], *, group_list: list[int] | None, **options: Any
-) -> list[Tensor]:
-    """The older form: running totals on the host, and one weight for each group."""
-    experts, finish, joined = _prepare(x, weight, options)
-    checks.limit(not experts.is_stack, "a 3-D weight needs a tensor, not a list, as group_list")
-    for name, value in options.items():
-        checks.require(not value, f"{name} needs a tensor, not a list, as group_list.")
-    return _by_rows(x, experts, finish, group_list or None, row_groups.TOTALS, None, joined)
+@operator(
+    _schema(".List", "int[]", "ScalarType? output_dtype=None"),
+    ALL_CHIPS,
+    form=Refuses(reserved=_RESERVED),
+)
+def grouped_matmul_with_list(call: _Call) -> list[Tensor]:
+    """The older overload, whose `group_list` is a Python list.
+
+        y[i] = x[rows of i] @ weight[i] + bias[i], joined if split_item is 2 or 3
+
+    Args:
+        x, bias, scale, offset, antiquant_scale, antiquant_offset: as in the other overload.
+        split_item, act_type, output_dtype: likewise.
+        weight: a matrix for each group.
+        group_list: running totals of rows. Without it, `x` has a tensor for each group.
+        per_token_scale, group_type, group_list_type: must be None or 0.
+
+    Returns:
+        A list of the results.
+
+    Evidence: op-plugin's torch_npu-npu_grouped_matmul.md.
+    """
+    experts, problem = _Experts(call), "needs a tensor, not a list, as group_list"
+    checks.limit(not experts.is_stack, f"a 3-D weight {problem}")
+    checks.require(not call.per_token_scale, f"per_token_scale {problem}.")
+    checks.require(not call.group_type, f"group_type {problem}.")
+    checks.require(not call.group_list_type, f"group_list_type {problem}.")
+    return _by_rows(call, experts, call.group_list or None)
 
 
-_ADD_ARGUMENTS = (
+_ADD = (
     "Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True, "
     "bool transpose_weight=False, int group_type=2, int? group_list_type=0"
 )
 
 
-@operator(f"npu_grouped_matmul_add(Tensor self, {_ADD_ARGUMENTS}) -> Tensor")
+@operator(f"npu_grouped_matmul_add(Tensor self, {_ADD}) -> Tensor", ALL_CHIPS, form=OutOfPlace())
+@operator(f"npu_grouped_matmul_add_(Tensor(a!) self, {_ADD}) -> Tensor(a!)", ALL_CHIPS)
 def grouped_matmul_add(
     total: Tensor,
     x: Tensor,
     weight: Tensor,
     group_list: Tensor,
-    *,
     transpose_x: bool,
     transpose_weight: bool,
     group_type: int,
     group_list_type: int | None,
 ) -> Tensor:
+    """Adds a product for each group of rows to a total, as for the gradient of stacked weights.
+
+        self[i] += x[rows of i].T @ weight[rows of i]
+
+    Args:
+        self: float32, (groups, m, n) or (groups * m, n).
+        x, weight: (rows, m) and (rows, n), both float16 or both bfloat16.
+        group_list: int64, for at most 1024 groups.
+        transpose_x, transpose_weight, group_type: must be True, False and 2.
+        group_list_type: 0 for running totals. The chip has no sizes (1).
+
+    Returns:
+        The new total.
+
+    Differences: on the chip, the form without the underscore writes to `self` too. Not here.
+
+    Evidence: op-plugin's GroupedMatmulAddNpuOpApi.cpp.
+    """
     checks.require_choice("transpose_x", transpose_x, [True])
     checks.require_choice("transpose_weight", transpose_weight, [False])
     checks.require_choice("group_type", group_type, [_BY_K])
@@ -321,9 +380,4 @@ def grouped_matmul_add(
     checks.limit_dtype([torch.int64], group_list=group_list)
     products = _products_by_k(x.T, weight, group_list, group_list_type or 0)
     checks.require_shape("self", total, products.shape, products.flatten(0, 1).shape)
-    return (total + products.view(total.shape)).to(total.dtype)
-
-
-@operator(f"npu_grouped_matmul_add_(Tensor(a!) self, {_ADD_ARGUMENTS}) -> Tensor(a!)")
-def grouped_matmul_add_(total: Tensor, **arguments: Any) -> Tensor:
-    return total.copy_(grouped_matmul_add(total, **arguments))
+    return total.copy_(total + products.view(total.shape))

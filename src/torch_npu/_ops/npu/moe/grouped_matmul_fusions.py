@@ -1,17 +1,18 @@
 """The two quantised halves of a mixture of experts, each as one operator."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from torch_npu._formats import Format, storage
 from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.forms import Refuses
+from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.layers.gated_units import swiglu
 from torch_npu._ops.npu.moe.expert_layers import Layer
-from torch_npu._ops.npu.moe.grouped_matmul import check_tuning
+from torch_npu._ops.npu.moe.grouped_matmul import MISSING, check_tuning
 from torch_npu._ops.npu.quant import integers
 from torch_npu._ops.npu.quant.matmul import limit_nz
 
@@ -87,7 +88,9 @@ def _swiglu_quant(
     "npu_grouped_matmul_swiglu_quant(Tensor x, Tensor weight, Tensor group_list, "
     "Tensor weight_scale, Tensor x_scale, *, Tensor? bias=None, Tensor? offset=None) "
     "-> (Tensor, Tensor, Tensor)",
-    check_on_npu=lambda x, weight, **_: {"weight": _without_view(weight)},
+    A2_A3,
+    check_on_npu=lambda *, weight: {"weight": _without_view(weight)},
+    form=Refuses(reserved="offset"),
 )
 def grouped_matmul_swiglu_quant(
     x: Tensor,
@@ -96,9 +99,32 @@ def grouped_matmul_swiglu_quant(
     weight_scale: Tensor,
     x_scale: Tensor,
     bias: Tensor | None,
-    offset: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    checks.require(offset is None, "offset is reserved, and must be None.")
+    """The first half of a quantised mixture of experts: a grouped product, SwiGLU and quantisation.
+
+        a, b = halves((x[rows of i] @ weight[i]) * weight_scale[i] * x_scale)
+        y_scale = max(abs(silu(a) * b)) / 127, for each row
+        y = int8(silu(a) * b / y_scale)
+
+    Args:
+        x: (rows, k) in int8, or int4 packed in int32.
+        weight: at most 1024 (k, n) matrices of int8 or packed int4. int8 ones must be in
+            FRACTAL_NZ, or have five dimensions: a view of such a tensor, or blocks made by hand.
+        group_list: running totals of rows, in int64.
+        weight_scale: (experts, n), floating for int8 weights. int4 ones need packed scales, and may
+            have a row for each share of k.
+        x_scale: float32, one for each row.
+        bias: only for an int8 `x` with int4 weights, which is taken as `x - 8`. It must be
+            `8 * (weight * weight_scale).sum(-2)`, in float32.
+
+    Returns:
+        y, y_scale in float32, and a scalar zero in the place of a reserved offset.
+
+    Differences: rows in no group are zeros. The chip leaves them unwritten.
+
+    Evidence: op-plugin's _op_plugin_docs.py, and torch_npu-npu_grouped_matmul_swiglu_quant_v2.md
+    for int4.
+    """
     stack = Layer(weight, bias, weight_scale)
     y, scale = _swiglu_quant(x, stack, x_scale, group_list, row_groups.TOTALS, bias="bias")
     return y, scale, scale.new_zeros(())
@@ -111,7 +137,12 @@ def grouped_matmul_swiglu_quant(
     "int? dequant_dtype=0, int? quant_mode=0, int? quant_dtype=1, int? group_list_type=0, "
     "int[]? tuning_config=None, int? x_dtype=None, int? weight_dtype=None, "
     "int? weight_scale_dtype=None, int? x_scale_dtype=None) -> (Tensor, Tensor)",
-    check_on_npu=lambda x, weight, **_: {"weight": [_without_view(each) for each in weight]},
+    A2_A3,
+    check_on_npu=lambda *, weight: {"weight": [_without_view(each) for each in weight]},
+    form=Refuses(
+        reserved="bias", overrides="x_dtype weight_dtype weight_scale_dtype x_scale_dtype"
+    ),
+    missing=MISSING,
 )
 def grouped_matmul_swiglu_quant_v2(
     x: Tensor,
@@ -119,27 +150,45 @@ def grouped_matmul_swiglu_quant_v2(
     weight_scale: list[Tensor],
     x_scale: Tensor,
     group_list: Tensor,
-    *,
     smooth_scale: Tensor | None,
     weight_assist_matrix: list[Tensor] | None,
-    bias: Tensor | None,
     dequant_mode: int | None,
     dequant_dtype: int | None,
     quant_mode: int | None,
     quant_dtype: int | None,
     group_list_type: int | None,
     tuning_config: list[int] | None,
-    **overrides: Any,
 ) -> tuple[Tensor, Tensor]:
-    dtype_codes.refuse_overrides(**overrides)
+    """`npu_grouped_matmul_swiglu_quant`, with smoothing and a choice of group list.
+
+        a, b = halves((x[rows of i] @ weight[i]) * weight_scale[i] * x_scale)
+        y, y_scale = quantise_each_row(silu(a) * b * smooth_scale[i])
+
+    Args:
+        x, x_scale: as for `npu_grouped_matmul_swiglu_quant`.
+        weight, weight_scale: likewise, each in a list of one tensor.
+        group_list, group_list_type: int64 running totals (0) or sizes (1).
+        smooth_scale: float32, (experts, n / 2) or (experts,). Only for an int4 `x`.
+        weight_assist_matrix: the first version's `bias`, in a list of one tensor.
+        dequant_mode: `weight_scale` is (experts, n) for 0, and (experts, shares of k, n) for 1.
+        dequant_dtype, quant_dtype: float32 and int8, for which 0 also stands.
+        quant_mode: must be 0, for a scale for each row.
+        tuning_config: its first entry steers the chip's tiling, and changes no result.
+
+    Returns:
+        y in int8, and y_scale in float32.
+
+    Differences: rows in no group are zeros. The chip leaves them unwritten.
+
+    Evidence: op-plugin's torch_npu-npu_grouped_matmul_swiglu_quant_v2.md.
+    """
     check_tuning(tuning_config)
     if 2 in (dequant_mode, quant_mode):
         checks.absent("mx quantisation, which needs an Ascend 950,")
     checks.require_choice("quant_mode", quant_mode or 0, [0])
     dtype_codes.decode("dequant_dtype", dequant_dtype or None, [torch.float32])
     dtype_codes.decode("quant_dtype", quant_dtype or None, [torch.int8])
-    checks.require(bias is None, "bias is reserved, and must be None.")
-    assist: list[Any] = weight_assist_matrix or [None]
+    assist: Sequence[Tensor | None] = weight_assist_matrix or [None]
     checks.require(
         len(weight) == len(weight_scale) == len(assist) == 1,
         "weight, weight_scale and weight_assist_matrix each take one tensor.",
@@ -161,13 +210,15 @@ def grouped_matmul_swiglu_quant_v2(
     "ScalarType? dtype=None, float? shared_input_weight=1.0, int? shared_input_offset=0, "
     "int? output_bs=0, int? group_list_type=1, int[]? tuning_config=None, int? x_dtype=None, "
     "int? w_dtype=None, int? scale_dtype=None, int? pertoken_scale_dtype=None) -> Tensor",
-    check_on_npu=lambda x, w, **_: limit_nz("an int8 w", w) if w.dtype == torch.int8 else None,
+    A2_A3,
+    check_on_npu=lambda *, w: limit_nz("an int8 w", w) if w.dtype == torch.int8 else None,
+    form=Refuses(overrides="x_dtype w_dtype scale_dtype pertoken_scale_dtype"),
+    missing=MISSING,
 )
 def grouped_matmul_finalize_routing(
     x: Tensor,
     w: Tensor,
     group_list: Tensor,
-    *,
     scale: Tensor | None,
     bias: Tensor | None,
     offset: Tensor | None,
@@ -181,14 +232,37 @@ def grouped_matmul_finalize_routing(
     output_bs: int | None,
     group_list_type: int | None,
     tuning_config: list[int] | None,
-    **overrides: Any,
 ) -> Tensor:
-    dtype_codes.refuse_overrides(**overrides)
+    """The second half of a quantised mixture of experts: a grouped product, summed by token.
+
+        rows = (x[rows of i] @ w[i]) * scale[i] * pertoken_scale
+        y[row_index[r]] += logit[r] * rows[r]
+        y[shared_input_offset + t] += shared_input_weight * shared_input[t]
+
+    Args:
+        x: (rows, k) in int8.
+        w: at most 1024 (k, n) matrices: int8 in FRACTAL_NZ, or int4 packed in int32.
+        group_list, group_list_type: int64 running totals (0) or sizes (1).
+        scale: required, one for each expert and column. float32, or packed for int4 weights.
+        bias, offset: for int4 weights, as in `npu_grouped_matmul`.
+        pertoken_scale, logit: float32, one for each row.
+        shared_input: the shared expert's rows, in bfloat16.
+        row_index: required. Each row's token, in int32 or int64.
+        dtype: None or float32.
+        shared_input_weight, shared_input_offset: see the formula.
+        output_bs: the number of tokens. 0 stands for the number of rows.
+        tuning_config: its first entry steers the chip's tiling, and changes no result.
+
+    Returns:
+        y, (tokens, n) in float32.
+
+    Evidence: op-plugin's torch_npu-npu_grouped_matmul_finalize_routing.md.
+    """
     dtype_codes.decode("dtype", dtype, [torch.float32])
     dtype_codes.decode("the dtype of x", x.dtype, [torch.int8])
     check_tuning(tuning_config)
-    checks.require(scale is not None and row_index is not None, "scale and row_index are needed.")
-    assert row_index is not None
+    if scale is None or row_index is None:
+        checks.refuse("scale and row_index are needed.")
     by_row = {"pertoken_scale": pertoken_scale, "logit": logit}
     for name, values in (by_row | {"row_index": row_index}).items():
         checks.require_shape(name, values, x.shape[:1])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups
 
 MAX_TOP_K = 512
@@ -32,11 +32,30 @@ def _permute_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 @operator(
     "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, "
     "bool padded_mode=False) -> (Tensor, Tensor)",
+    A2_A3,
     gradient=Gradient(_permute_gradient, saved_results=[1], shape_only=["tokens", "indices"]),
 )
 def permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None, padded_mode: bool
 ) -> tuple[Tensor, Tensor]:
+    """Copies each token once for each of its experts, sorted by expert. It has a gradient.
+
+        order = stable_argsort(indices.flatten())
+        permuted = tokens[order[:num_out_tokens] // k]
+        sorted_indices[order[i]] = i
+
+    Args:
+        tokens: (tokens, hidden) in float16, bfloat16, float32 or int8.
+        indices: (tokens,) or (tokens, k) in int32 or int64. k is at most 512, and there are fewer
+            than 2 ** 24 - 1 in all.
+        num_out_tokens: where to cut the rows, as in a slice. None and 0 keep all.
+        padded_mode: must be False.
+
+    Returns:
+        permuted, and sorted_indices in int32, for `npu_moe_token_unpermute`.
+
+    Evidence: op-plugin's _op_plugin_docs.py and op_plugin_functions.yaml.
+    """
     _refuse_padding(padded_mode)
     checks.require_rank("tokens", tokens, 2)
     checks.require_shape("indices", indices, tokens.shape[:1], (tokens.shape[0], None))
@@ -55,7 +74,8 @@ def permute(
 
 @operator(
     "npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, "
-    "int tokens_size_0, ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor"
+    "int tokens_size_0, ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor",
+    A2_A3,
 )
 def permute_grad_v2(
     grad: Tensor,
@@ -65,6 +85,22 @@ def permute_grad_v2(
     top_k: int,
     padded_mode: bool,
 ) -> Tensor:
+    """The gradient of `npu_moe_token_permute`.
+
+        grad_tokens[t] = sum over j of grad_permuted_tokens[sorted_indices[t * k + j]]
+
+    Args:
+        grad_permuted_tokens: float16, bfloat16 or float32. Rows that were cut count as zeros.
+        sorted_indices: the forward's second result.
+        tokens_size_0, tokens_dtype: the number of tokens, and their dtype.
+        num_topK: k.
+        padded_mode: must be False.
+
+    Returns:
+        grad_tokens.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
     _refuse_padding(padded_mode)
     checks.require_rank("grad_permuted_tokens", grad, 2)
     checks.require_shape("sorted_indices", sorted_indices, (tokens * top_k,))
@@ -75,11 +111,25 @@ def permute_grad_v2(
 
 @operator(
     "npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices, "
-    "Tensor sorted_indices, bool padded_mode=False) -> Tensor"
+    "Tensor sorted_indices, bool padded_mode=False) -> Tensor",
+    A2_A3,
 )
 def permute_grad(
     tokens: Tensor, grad: Tensor, indices: Tensor, sorted_indices: Tensor, padded_mode: bool
 ) -> Tensor:
+    """`npu_moe_token_permute_grad_v2`, given the forward's tensors in place of their sizes.
+
+        grad_tokens[t] = sum over j of grad_permuted_tokens[sorted_indices[t * k + j]]
+
+    Args:
+        tokens, indices: the forward's. Their values are not read.
+        grad_permuted_tokens, sorted_indices, padded_mode: as for `npu_moe_token_permute_grad_v2`.
+
+    Returns:
+        grad_tokens.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
     checks.require_rank("tokens", tokens, 2)
     checks.require_rank("indices", indices, 1, 2)
     count, top_k = tokens.shape[0], _top_k(indices)
@@ -114,18 +164,33 @@ def _unpermute_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 @operator(
     "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
     "bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
+    ALL_CHIPS,
+    no_effect="restore_shape",
     gradient=Gradient(
         _unpermute_gradient,
         shape_only=lambda call: ["permuted_tokens"] if call.probs is None else [],
     ),
 )
 def unpermute(
-    permuted_tokens: Tensor,
-    sorted_indices: Tensor,
-    probs: Tensor | None,
-    padded_mode: bool,
-    restore_shape: list[int] | None,  # has a meaning only in padded mode
+    permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
 ) -> Tensor:
+    """Sums each token's rows from its experts. It has gradients for the rows and for `probs`.
+
+        y[t] = sum over j of probs[t, j] * permuted_tokens[sorted_indices[t * k + j]]
+
+    Args:
+        permuted_tokens: (rows, hidden) in float16, bfloat16 or float32.
+        sorted_indices: int32 or int64. An index beyond the last row stands for a dropped row.
+        probs: (tokens, k) weights, with k at most 512. Without them, k is 1. A row whose weight is
+            0 is not read, so it may hold NaN, and its index may be negative.
+        padded_mode: must be False. Only that mode would use `restore_shape`.
+
+    Returns:
+        y, in the dtype of `permuted_tokens`.
+
+    Evidence: op-plugin's _op_plugin_docs.py and MoeTokenUnpermuteKernelNpuOpApi.cpp. vllm-ascend
+    calls it on the 310P too, through _310p/fused_moe/token_dispatcher.py.
+    """
     checks.require_rank("permuted_tokens", permuted_tokens, 2)
     checks.limit_dtype(checks.FLOATS, permuted_tokens=permuted_tokens)
     index = _rows_by_token(sorted_indices, probs, padded_mode)
@@ -145,8 +210,8 @@ def combine_backward(
         share = grad if weights is None else grad * weights[:, choice, None].to(grad.dtype)
         grad_rows.index_add_(0, targets[:, choice], share)
         if grad_weights is not None:
-            checks.require(rows is not None, "permuted_tokens is needed along with probs.")
-            assert rows is not None
+            if rows is None:
+                checks.refuse("permuted_tokens is needed along with probs.")
             grad_weights[:, choice] = (grad * row_groups.take(rows, index[:, choice])).sum(1)
     return grad_rows[:row_count], grad_weights
 
@@ -155,7 +220,9 @@ def combine_backward(
     "npu_moe_token_unpermute_grad_v2(Tensor grad_unpermuted_tokens, Tensor sorted_indices, "
     "int permuted_tokens_size_0, ScalarType permuted_tokens_dtype, Tensor? probs=None, "
     "bool padded_mode=False, int[]? restore_shape=None, Tensor? permuted_tokens=None) "
-    "-> (Tensor, Tensor)"
+    "-> (Tensor, Tensor)",
+    ALL_CHIPS,
+    no_effect="restore_shape",
 )
 def unpermute_grad_v2(
     grad: Tensor,
@@ -164,9 +231,25 @@ def unpermute_grad_v2(
     dtype: torch.dtype,
     probs: Tensor | None,
     padded_mode: bool,
-    restore_shape: list[int] | None,
     permuted_tokens: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """The gradients of `npu_moe_token_unpermute`.
+
+        row = sorted_indices[t * k + j]
+        grad_rows[row] = probs[t, j] * grad_unpermuted_tokens[t]
+        grad_probs[t, j] = dot(permuted_tokens[row], grad_unpermuted_tokens[t])
+
+    Args:
+        grad_unpermuted_tokens: (tokens, hidden) in float16, bfloat16 or float32.
+        sorted_indices, probs, padded_mode: the forward's.
+        permuted_tokens_size_0, permuted_tokens_dtype: the number of rows, and their dtype.
+        permuted_tokens: the forward's. Only `probs` needs it.
+
+    Returns:
+        grad_rows, and grad_probs, which is a scalar zero without `probs`.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
     index = _rows_by_token(sorted_indices, probs, padded_mode)
     checks.require_shape("grad_unpermuted_tokens", grad, (index.shape[0], None))
     checks.require_shape("permuted_tokens", permuted_tokens, (row_count, grad.shape[1]))
@@ -180,17 +263,27 @@ def unpermute_grad_v2(
 @operator(
     "npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens, "
     "Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, "
-    "int[]? restore_shape=None) -> (Tensor, Tensor)"
+    "int[]? restore_shape=None) -> (Tensor, Tensor)",
+    ALL_CHIPS,
+    no_effect="restore_shape",
 )
 def unpermute_grad(
-    rows: Tensor,
-    grad: Tensor,
-    sorted_indices: Tensor,
-    probs: Tensor | None,
-    padded_mode: bool,
-    restore_shape: list[int] | None,
+    rows: Tensor, grad: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
 ) -> tuple[Tensor, Tensor]:
+    """`npu_moe_token_unpermute_grad_v2`, for callers that have kept the rows.
+
+        grad_rows[sorted_indices[t * k + j]] = probs[t, j] * grad_unpermuted_tokens[t]
+
+    Args:
+        permuted_tokens, sorted_indices, probs, padded_mode: the forward's.
+        grad_unpermuted_tokens: (tokens, hidden) in float16, bfloat16 or float32.
+
+    Returns:
+        grad_rows, and grad_probs, which is a scalar zero without `probs`.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
     checks.require_rank("permuted_tokens", rows, 2)
     return unpermute_grad_v2(
-        grad, sorted_indices, rows.shape[0], rows.dtype, probs, padded_mode, restore_shape, rows
+        grad, sorted_indices, rows.shape[0], rows.dtype, probs, padded_mode, rows
     )

@@ -1,18 +1,37 @@
-"""Routing for inference: copies each token to its experts, and combines what they return."""
+"""Routing for inference: copies each token to its experts."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.quant import integers
 
 _UNQUANTISED, _STATIC, _DYNAMIC = -1, 0, 1
 _ASCEND_950_MODES = (*range(2, 10), *range(11, 18))
+
+
+@dataclass(frozen=True)
+class _Call:
+    x: Tensor
+    expert_idx: Tensor
+    scale: Tensor | None
+    offset: Tensor | None
+    active_num: int
+    expert_capacity: int
+    expert_num: int
+    drop_pad_mode: int
+    quant_mode: int
+    count_kind: int
+    wants_counts: bool
+    active_expert_range: Sequence[int] = ()
+    row_idx_type: int = 0
+    x_dtype: int | None = None
 
 
 class _Routes(NamedTuple):
@@ -32,16 +51,15 @@ def _check_tokens(x: Tensor, expert_idx: Tensor) -> None:
     checks.limit_dtype([torch.int32], expert_idx=expert_idx)
 
 
-def _route(
-    expert_idx: Tensor, first: int, end: int, active_num: int, capacity: int | None
-) -> _Routes:
-    tokens, top_k = expert_idx.shape
-    flat = expert_idx.flatten().long()
+def _route(call: _Call, first: int, end: int) -> _Routes:
+    checks.require_choice("drop_pad_mode", call.drop_pad_mode, (0, 1))
+    active_num, capacity = call.active_num, call.expert_capacity
+    (tokens, top_k), flat = call.expert_idx.shape, call.expert_idx.flatten().long()
     experts, choices = flat.masked_fill(flat < first, 1 << 62).sort(stable=True)
     edges = torch.searchsorted(experts, torch.arange(first, end + 1, device=flat.device))
     counts, ranks = edges.diff(), row_groups.inverse(choices)
     inactive = (flat < first) | (flat >= end)
-    if capacity is None:
+    if not call.drop_pad_mode:
         checks.require(active_num >= -1, f"active_num is {active_num}, but it must be -1 or more.")
         kept = slice(active_num if active_num > 0 else None)
         sources = (choices // top_k).masked_fill(experts >= end, -1)[kept]
@@ -61,10 +79,9 @@ def _route(
     return _Routes(choices, slots.int(), sources, owners, counts, (end, capacity))
 
 
-def _expand(
-    x: Tensor, routes: _Routes, scale: Tensor | None, offset: Tensor | None, mode: int
-) -> tuple[Tensor, Tensor]:
+def _expand(call: _Call, routes: _Routes) -> tuple[Tensor, Tensor]:
     """The expanded x and the scale of each of its rows."""
+    x, scale, offset, mode = call.x, call.scale, call.offset, call.quant_mode
     hidden = x.shape[1]
     checks.limit_dtype((*checks.FLOATS, torch.int8) if mode == _UNQUANTISED else checks.FLOATS, x=x)
     checks.limit_dtype([torch.float32], scale=scale, offset=offset)
@@ -92,11 +109,6 @@ def _expand(
     return rows.view(*routes.shape, hidden), row_scales
 
 
-def _capacity(drop_pad_mode: int, expert_capacity: int) -> int | None:
-    checks.require_choice("drop_pad_mode", drop_pad_mode, (0, 1))
-    return expert_capacity if drop_pad_mode else None
-
-
 def _busy_experts(counts: Tensor, first: int, expert_num: int) -> Tensor:
     """(expert, count) for each expert that has tokens, and then zeros."""
     order = (counts == 0).to(torch.int8).argsort(stable=True)
@@ -110,51 +122,73 @@ def _busy_experts(counts: Tensor, first: int, expert_num: int) -> Tensor:
     "int drop_pad_mode=0, int expert_tokens_num_type=0, bool expert_tokens_num_flag=False, "
     "int quant_mode=-1, int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
-    missing="the 310P's different outputs",
+    ALL_CHIPS,
+    aliases={"expert_tokens_num_type": "count_kind", "expert_tokens_num_flag": "wants_counts"},
+    missing="the 310P's different outputs, and the Ascend 950's modes of quantisation",
 )
-def init_routing_v2(
-    x: Tensor,
-    expert_idx: Tensor,
-    scale: Tensor | None,
-    offset: Tensor | None,
-    active_num: int,
-    expert_capacity: int,
-    expert_num: int,
-    drop_pad_mode: int,
-    expert_tokens_num_type: int,
-    expert_tokens_num_flag: bool,
-    quant_mode: int,
-    active_expert_range: list[int],
-    row_idx_type: int,
-    x_dtype: int | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    _check_tokens(x, expert_idx)
-    dtype_codes.decode("x_dtype", x_dtype, [x.dtype])
-    if quant_mode in _ASCEND_950_MODES:
-        checks.absent(f"quant_mode={quant_mode}, which needs an Ascend 950,")
-    checks.require_choice("quant_mode", quant_mode, (_UNQUANTISED, _STATIC, _DYNAMIC))
-    checks.require_choice("expert_tokens_num_type", expert_tokens_num_type, (0, 1, 2))
-    checks.require_choice("row_idx_type", row_idx_type, (0,) if drop_pad_mode else (0, 1))
-    checks.require(expert_num > 0, f"expert_num is {expert_num}, but it must be positive.")
-    checks.limit_range("expert_num", expert_num, 1, 5120 if expert_tokens_num_type == 2 else 10240)
-    active = list(active_expert_range) or [0, expert_num]
+def init_routing_v2(call: _Call) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Copies each token once for each of its experts, sorted by expert, and may quantise the rows.
+
+        order = stable_argsort(expert_idx.flatten()), with inactive experts last
+        expanded_x[i] = x[order[i] // k]
+        expanded_row_idx[order[i]] = i, or -1 for an inactive expert or a dropped row
+
+    Args:
+        x: (tokens, hidden) in float16, bfloat16 or float32, or int8 if it is not to be quantised.
+        expert_idx: (tokens, k) in int32.
+        scale, offset: float32. See `quant_mode`.
+        active_num: if positive, the most rows to keep, when `drop_pad_mode` is 0.
+        expert_capacity: from 1 to the number of tokens, when `drop_pad_mode` is 1.
+        expert_num: from 1 to 10240, or to 5120 when the counts are pairs.
+        drop_pad_mode: 1 drops or pads each expert's rows to `expert_capacity`.
+        expert_tokens_num_type: the counts are running totals (0), sizes (1), or (expert, size)
+            pairs for the experts that have tokens (2).
+        expert_tokens_num_flag: whether to count.
+        quant_mode: -1 copies the rows, and each token's `scale` with them. 0 gives int8 of
+            `x * scale + offset`, with one value of each. 1 scales each row to int8's range, after
+            multiplying by `scale`, which has one row, or one for each active expert.
+        active_expert_range: [start, end) of the experts that get rows. By default all, as
+            `drop_pad_mode` 1 requires.
+        row_idx_type: 1 returns `order` in place of expanded_row_idx. It needs `drop_pad_mode` 0.
+        x_dtype: None, or the dtype of `x`.
+
+    Returns:
+        expanded_x, which is (expert_num, expert_capacity, hidden) when padded; expanded_row_idx in
+        int32; the counts in int64, dropped rows included; and a float32 scale for each row.
+
+    Differences: rows of no expert, and outputs that are turned off, are zeros. The chip leaves
+    them unwritten.
+
+    Evidence: op-plugin's torch_npu-npu_moe_init_routing_v2.md and
+    MoeInitRoutingV2KernelNpuOpApi.cpp.
+    """
+    _check_tokens(call.x, call.expert_idx)
+    experts, kind = call.expert_num, call.count_kind
+    dtype_codes.decode("x_dtype", call.x_dtype, [call.x.dtype])
+    if call.quant_mode in _ASCEND_950_MODES:
+        checks.absent(f"quant_mode={call.quant_mode}, which needs an Ascend 950,")
+    checks.require_choice("quant_mode", call.quant_mode, (_UNQUANTISED, _STATIC, _DYNAMIC))
+    checks.require_choice("expert_tokens_num_type", kind, (0, 1, 2))
+    checks.require_choice("row_idx_type", call.row_idx_type, (0,) if call.drop_pad_mode else (0, 1))
+    checks.require(experts > 0, f"expert_num is {experts}, but it must be positive.")
+    checks.limit_range("expert_num", experts, 1, 5120 if kind == row_groups.PAIRS else 10240)
+    active = list(call.active_expert_range) or [0, experts]
     checks.require(
-        len(active) == 2 and 0 <= active[0] < active[1] <= expert_num,
-        f"active_expert_range is {active}, but it must be [start, end] within 0 to {expert_num}.",
+        len(active) == 2 and 0 <= active[0] < active[1] <= experts,
+        f"active_expert_range is {active}, but it must be [start, end] within 0 to {experts}.",
     )
     checks.require(
-        not drop_pad_mode or active == [0, expert_num],
+        not call.drop_pad_mode or active == [0, experts],
         "active_expert_range must cover all experts when drop_pad_mode is 1.",
     )
-    capacity = _capacity(drop_pad_mode, expert_capacity)
-    routes = _route(expert_idx, active[0], active[1], active_num, capacity)
-    expanded, scales = _expand(x, routes, scale, offset, quant_mode)
-    counts = routes.counts if expert_tokens_num_flag else torch.zeros_like(routes.counts)
-    if expert_tokens_num_type == row_groups.TOTALS:
+    routes = _route(call, *active)
+    expanded, scales = _expand(call, routes)
+    counts = routes.counts if call.wants_counts else torch.zeros_like(routes.counts)
+    if kind == row_groups.TOTALS:
         counts = counts.cumsum(0)
-    elif expert_tokens_num_type == row_groups.PAIRS:
-        counts = _busy_experts(counts, active[0], expert_num)
-    return expanded, routes.choices.int() if row_idx_type else routes.slots, counts, scales
+    elif kind == row_groups.PAIRS:
+        counts = _busy_experts(counts, active[0], experts)
+    return expanded, routes.choices.int() if call.row_idx_type else routes.slots, counts, scales
 
 
 @operator(
@@ -162,47 +196,78 @@ def init_routing_v2(
     "Tensor? offset=None, int active_num=1024, int expert_capacity=0, int expert_num=256, "
     "int drop_pad_mode=0, int expert_tokens_num_mode=0, "
     "bool expert_tokens_before_capacity_flag=False, int quant_mode=1) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
+    aliases={
+        "expert_tokens_num_mode": "count_kind",
+        "expert_tokens_before_capacity_flag": "wants_counts",
+    },
 )
-def init_routing_quant(
-    x: Tensor,
-    expert_idx: Tensor,
-    scale: Tensor | None,
-    offset: Tensor | None,
-    active_num: int,
-    expert_capacity: int,
-    expert_num: int,
-    drop_pad_mode: int,
-    count_mode: int,
-    counts_before_capacity: bool,
-    quant_mode: int,
-) -> tuple[Tensor | None, ...]:
-    _check_tokens(x, expert_idx)
-    checks.require_choice("quant_mode", quant_mode, (_STATIC, _DYNAMIC))
-    checks.require_choice("expert_tokens_num_mode", count_mode, (0, 1, 2))
-    checks.require(expert_num > 0, f"expert_num is {expert_num}, but it must be positive.")
-    checks.require_indices("expert_idx", expert_idx, 0, expert_num + 1)
-    routes = _route(
-        expert_idx, 0, expert_num, active_num, _capacity(drop_pad_mode, expert_capacity)
-    )
-    expanded, scales = _expand(x, routes, scale, offset, quant_mode)
-    counts = routes.counts.cumsum(0) if count_mode == 1 else routes.counts
+def init_routing_quant(call: _Call) -> tuple[Tensor | None, ...]:
+    """An older `npu_moe_init_routing_v2`, which always quantises.
+
+        expanded_x[i] = int8(x[stable_argsort(expert_idx.flatten())[i] // k])
+
+    Args:
+        x, scale, offset, active_num, expert_capacity, expert_num, drop_pad_mode: as for
+            `npu_moe_init_routing_v2`.
+        expert_idx: (tokens, k) in int32. `expert_num` stands for no expert.
+        expert_tokens_num_mode: without padding, return no counts (0), running totals (1) or
+            sizes (2).
+        expert_tokens_before_capacity_flag: with padding, return the sizes before any drop.
+        quant_mode: 0 or 1, as for `npu_moe_init_routing_v2`.
+
+    Returns:
+        expanded_x, expanded_row_idx, the int32 counts of either kind, and each row's scale for
+        `quant_mode` 1. Those that the call does not ask for are None.
+
+    Differences: rows of no expert are zeros. The chip leaves them unwritten.
+
+    Evidence: op-plugin's MoeInitRoutingQuantKernelNpuOpApi.cpp.
+    """
+    _check_tokens(call.x, call.expert_idx)
+    experts, kind = call.expert_num, call.count_kind
+    checks.require_choice("quant_mode", call.quant_mode, (_STATIC, _DYNAMIC))
+    checks.require_choice("expert_tokens_num_mode", kind, (0, 1, 2))
+    checks.require(experts > 0, f"expert_num is {experts}, but it must be positive.")
+    checks.require_indices("expert_idx", call.expert_idx, 0, experts + 1)
+    routes = _route(call, 0, experts)
+    expanded, scales = _expand(call, routes)
+    counts = routes.counts.cumsum(0) if kind == 1 else routes.counts
     return (
         expanded,
         routes.slots,
-        counts.int() if count_mode and not drop_pad_mode else None,
-        routes.counts.int() if counts_before_capacity and drop_pad_mode else None,
-        scales if quant_mode == _DYNAMIC else None,
+        counts.int() if kind and not call.drop_pad_mode else None,
+        routes.counts.int() if call.wants_counts and call.drop_pad_mode else None,
+        scales if call.quant_mode == _DYNAMIC else None,
     )
 
 
 @operator(
     "npu_moe_init_routing(Tensor x, Tensor row_idx, Tensor expert_idx, int active_num) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor)",
+    A2_A3,
 )
 def init_routing(
     x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies each token once for each of its experts, sorted by expert.
+
+        expanded_expert_idx, order = stable_sort(expert_idx.flatten())
+        rows = row_idx.flatten()[order]
+        expanded_x[i] = x[rows[i] % tokens]
+        expanded_row_idx[rows[i]] = i
+
+    Args:
+        x: (tokens, hidden) in float16, bfloat16 or float32.
+        row_idx, expert_idx: (tokens, k) in int32, from `npu_moe_gating_top_k_softmax`.
+        active_num: expanded_x has at most `active_num * k` rows.
+
+    Returns:
+        expanded_x, expanded_row_idx and expanded_expert_idx.
+
+    Evidence: op-plugin's torch_npu-npu_moe_init_routing.md.
+    """
     _check_tokens(x, expert_idx)
     checks.require_shape("row_idx", row_idx, expert_idx.shape)
     checks.require(active_num >= 0, f"active_num is {active_num}, but it must be 0 or more.")
@@ -216,9 +281,23 @@ def init_routing(
 
 
 @operator(
-    "npu_moe_compute_expert_tokens(Tensor sorted_expert_for_source_row, int num_expert) -> Tensor"
+    "npu_moe_compute_expert_tokens(Tensor sorted_expert_for_source_row, int num_expert) -> Tensor",
+    A2_A3,
 )
 def compute_expert_tokens(experts: Tensor, num_expert: int) -> Tensor:
+    """Where each expert's rows end.
+
+        ends[e] = count(sorted_expert_for_source_row <= e)
+
+    Args:
+        sorted_expert_for_source_row: each row's expert, in int32 and in rising order.
+        num_expert: from 1 to 2048.
+
+    Returns:
+        ends, in int32.
+
+    Evidence: op-plugin's torch_npu-npu_moe_compute_expert_tokens.md.
+    """
     checks.require_rank("sorted_expert_for_source_row", experts, 1)
     checks.require(num_expert > 0, f"num_expert is {num_expert}, but it must be positive.")
     checks.limit_dtype([torch.int32], sorted_expert_for_source_row=experts)
@@ -229,93 +308,3 @@ def compute_expert_tokens(experts: Tensor, num_expert: int) -> Tensor:
     )
     ids = torch.arange(num_expert, dtype=experts.dtype, device=experts.device)
     return torch.searchsorted(experts.contiguous(), ids, right=True).to(experts.dtype)
-
-
-@operator(
-    "npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, Tensor? skip2, "
-    "Tensor? bias, Tensor? scales, Tensor expanded_src_to_dst_row, Tensor? export_for_source_row, "
-    "int? drop_pad_mode=0, int? k=1) -> Tensor"
-)
-def finalize_routing(
-    rows: Tensor,
-    skip1: Tensor | None,
-    skip2: Tensor | None,
-    bias: Tensor | None,
-    scales: Tensor | None,
-    slots: Tensor,
-    experts: Tensor | None,
-    drop_pad_mode: int | None,
-    k: int | None,
-) -> Tensor:
-    checks.require_choice("drop_pad_mode", drop_pad_mode or 0, range(4))
-    by_token, padded = divmod(drop_pad_mode or 0, 2)
-    checks.require_rank("expanded_permuted_rows", rows, 3 if padded else 2)
-    checks.require_rank("expanded_src_to_dst_row", slots, 1)
-    checks.require_rank("scales", scales, 2)
-    top_k = (1 if k is None else k) if scales is None else scales.shape[1]
-    checks.require(top_k > 0, f"k is {top_k}, but it must be positive.")
-    tokens = slots.shape[0] // top_k if scales is None else scales.shape[0]
-    rows, hidden = rows.flatten(0, -2), rows.shape[-1]
-    checks.require_shape("expanded_src_to_dst_row", slots, (tokens * top_k,))
-    checks.require_shape("skip1", skip1, (tokens, hidden))
-    checks.require_shape("skip2", skip2, (tokens, hidden))
-    checks.require_shape("bias", bias, (None, hidden))
-    checks.limit(skip1 is not None or skip2 is None, "skip2 needs skip1")
-    checks.limit_same_dtype(
-        checks.FLOATS, expanded_permuted_rows=rows, skip1=skip1, skip2=skip2, bias=bias
-    )
-    checks.limit_dtype(checks.FLOATS, scales=scales)
-    checks.limit_dtype([torch.int32], expanded_src_to_dst_row=slots, export_for_source_row=experts)
-    checks.require_indices("expanded_src_to_dst_row", slots, -1, rows.shape[0])
-
-    index = slots.reshape(tokens, top_k) if by_token else slots.reshape(top_k, tokens).T
-    total = row_groups.combine(rows, index, scales)
-    if bias is not None:
-        checks.require(experts is not None, "bias needs export_for_source_row.")
-        assert experts is not None
-        checks.require_shape("export_for_source_row", experts, (tokens, top_k))
-        checks.require_indices("export_for_source_row", experts, 0, bias.shape[0])
-        total += row_groups.combine(bias, experts, scales)
-    for skip in (skip1, skip2):
-        if skip is not None:
-            total += wide(skip)
-    return total.to(rows.dtype)
-
-
-@operator(
-    "npu_moe_re_routing(Tensor tokens, Tensor expert_token_num_per_rank, *, "
-    "Tensor? per_token_scales=None, int expert_token_num_type=1, int idx_type=0, "
-    "int? tokens_dtype=None) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-def re_routing(
-    tokens: Tensor,
-    counts: Tensor,
-    scales: Tensor | None,
-    expert_token_num_type: int,
-    idx_type: int,
-    tokens_dtype: int | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Reorder tokens from rank by rank to expert by expert."""
-    name = "expert_token_num_per_rank"
-    dtype_codes.refuse_overrides(tokens_dtype=tokens_dtype)
-    checks.require_rank("tokens", tokens, 2)
-    checks.require(counts.dim() == 2 and counts.numel() > 0, f"{name} must be (ranks, experts).")
-    checks.require_shape("per_token_scales", scales, tokens.shape[:1])
-    checks.require_choice("expert_token_num_type", expert_token_num_type, (0, 1))
-    checks.require_choice("idx_type", idx_type, (0, 1))
-    checks.limit_choice("expert_token_num_type", expert_token_num_type, [row_groups.SIZES])
-    checks.limit_choice("idx_type", idx_type, [0])
-    checks.limit_dtype((*checks.HALVES, torch.int8), tokens=tokens)
-    checks.limit_dtype(checks.INDICES, expert_token_num_per_rank=counts)
-    checks.limit_dtype([torch.float32], per_token_scales=scales)
-    checks.limit_range("the last size of tokens", tokens.shape[1], 1, 16383)
-    blocks = row_groups.owners(name, counts.flatten(), row_groups.SIZES, tokens.shape[0])
-    experts = torch.where(blocks < counts.numel(), blocks % counts.shape[1], counts.shape[1])
-    order = experts.argsort(stable=True)
-    totals = counts.sum(0) if expert_token_num_type else counts.sum(0).cumsum(0)
-    return (
-        tokens.index_select(0, order),
-        order.new_zeros(order.shape, dtype=torch.float32) if scales is None else scales[order],
-        row_groups.inverse(order) if idx_type else order.int(),
-        totals.to(counts.dtype),
-    )

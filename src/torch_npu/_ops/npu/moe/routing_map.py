@@ -4,15 +4,13 @@ With `drop_and_pad`, each expert has a fixed capacity, and `sorted_indices` hold
 permuted row. Without it, `sorted_indices` holds the permuted rows of each token.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.moe.permute import MAX_TOP_K, combine_backward
 
@@ -32,8 +30,8 @@ def _chosen_first(routing_map: Tensor, count: int) -> Tensor:
 
 
 def _experts_by_token(routing_map: Tensor | None, rows: int) -> Tensor:
-    checks.require(routing_map is not None, "routing_map is needed along with probs.")
-    assert routing_map is not None
+    if routing_map is None:
+        checks.refuse("routing_map is needed along with probs.")
     top_k = rows // max(routing_map.shape[0], 1)
     checks.limit_range("the number of experts for each token", top_k, 0, MAX_TOP_K - 1)
     checks.require(
@@ -67,6 +65,7 @@ def _permute_gradient(call: Call, grad: Tensor, grad_probs: Tensor | None) -> di
     "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, "
     "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) "
     "-> (Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
     gradient=Gradient(_permute_gradient, [0, 1], [2], shape_only=["tokens", "probs"]),
 )
 def permute(
@@ -76,6 +75,26 @@ def permute(
     num_out_tokens: int | None,
     drop_and_pad: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Copies each token to the experts that a map chooses, sorted by expert. It has gradients.
+
+        permuted = cat(tokens[routing_map[:, e]] for each expert e)
+        permuted_probs = cat(probs[routing_map[:, e], e] for each expert e)
+
+    Args:
+        tokens: (tokens, hidden) in float16, bfloat16 or float32.
+        routing_map: (tokens, experts) in bool or int8. Without `drop_and_pad`, every row chooses
+            `num_out_tokens // tokens` experts, which is below 512.
+        probs: floating weights in the map's shape.
+        num_out_tokens: the number of rows. By default, that of tokens.
+        drop_and_pad: gives each expert `num_out_tokens // experts` rows: its first tokens, and then
+            the first that did not choose it.
+
+    Returns:
+        permuted, permuted_probs or None, and int32 sorted_indices. Those hold each token's rows,
+        or with `drop_and_pad` each row's token.
+
+    Evidence: op-plugin's _op_plugin_docs.py.
+    """
     checks.require_rank("tokens", tokens, 2)
     checks.limit_dtype(checks.FLOATS, tokens=tokens)
     _check_map(routing_map, tokens.shape[0], probs)
@@ -97,7 +116,8 @@ def permute(
 @operator(
     "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, "
     "Tensor? probs_grad, Tensor sorted_indices, Tensor routing_map, SymInt experts_num, "
-    "SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)"
+    "SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
+    ALL_CHIPS,
 )
 def permute_grad(
     grad: Tensor,
@@ -108,6 +128,22 @@ def permute_grad(
     tokens: int,
     drop_and_pad: bool,
 ) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `npu_moe_token_permute_with_routing_map`.
+
+        grad_tokens[t] = the sum of permuted_token_out_grad over token t's rows
+        grad_probs[t, e] = probs_grad at token t's row for expert e, or 0
+
+    Args:
+        permuted_token_out_grad, probs_grad: for the forward's first two results.
+        sorted_indices: the forward's third result.
+        routing_map, drop_and_pad: the forward's.
+        experts_num, tokens_num: the map's sizes.
+
+    Returns:
+        grad_tokens, and grad_probs or None.
+
+    Evidence: op-plugin's derivatives.yaml.
+    """
     _check_rows("permuted_token_out_grad", grad, sorted_indices)
     checks.require_shape("probs_grad", probs_grad, sorted_indices.shape)
     checks.require_shape("routing_map", routing_map, (tokens, experts))
@@ -170,14 +206,40 @@ _UNPERMUTE = (
 )
 
 
-@operator(f"{_UNPERMUTE} -> Tensor", composite=True)
-def unpermute(rows: Tensor, indices: Tensor, restore_shape: list[int], **options: Any) -> Tensor:
-    inner = torch.ops.npu._npu_moe_token_unpermute_with_routing_map
-    return inner(rows, indices, restore_shape, **options)[0]
+@operator(f"{_UNPERMUTE} -> Tensor", ALL_CHIPS, composite=True)
+def unpermute(
+    rows: Tensor,
+    indices: Tensor,
+    shape: list[int],
+    probs: Tensor | None,
+    routing_map: Tensor | None,
+    drop_and_pad: bool,
+) -> Tensor:
+    """Sums each token's rows after `npu_moe_token_permute_with_routing_map`. It has gradients.
+
+        y[t] = sum over token t's rows of probs[t, the row's expert] * permuted_tokens[row]
+
+    Args:
+        permuted_tokens: (rows, hidden) in float16, bfloat16 or float32.
+        sorted_indices: the permutation's third result.
+        restore_shape: (tokens, hidden).
+        probs: (tokens, experts) weights. By default, ones.
+        routing_map: the permutation's. `probs` needs it, unless `drop_and_pad` is set.
+        drop_and_pad: the permutation's.
+
+    Returns:
+        y, in the dtype of `permuted_tokens`.
+
+    Evidence: op-plugin's MoeTokenUnpermuteWithRoutingMapKernelOpApi.cpp.
+    """
+    return torch.ops.npu._npu_moe_token_unpermute_with_routing_map(
+        rows, indices, shape, probs=probs, routing_map=routing_map, drop_and_pad=drop_and_pad
+    )[0]
 
 
 @operator(
     f"_{_UNPERMUTE} -> (Tensor, Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
     gradient=Gradient(_unpermute_gradient, saved_results=[1, 2]),
 )
 def unpermute_with_indices(
@@ -188,7 +250,21 @@ def unpermute_with_indices(
     routing_map: Tensor | None,
     drop_and_pad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Also returns the rows in the order of their tokens, those tokens, and the probabilities."""
+    """`npu_moe_token_unpermute_with_routing_map`, with what its gradient needs.
+
+        permuted_token_id, out_index = stable_sort(sorted_indices)
+
+    Args:
+        permuted_tokens, sorted_indices, restore_shape, probs, routing_map, drop_and_pad: as for
+            `npu_moe_token_unpermute_with_routing_map`.
+
+    Returns:
+        y, out_index, permuted_token_id, and the weight of each entry of `sorted_indices` or None.
+
+    Differences: without `drop_and_pad`, the second and third results are zeros.
+
+    Evidence: op-plugin's MoeTokenUnpermuteWithRoutingMapKernelOpApi.cpp.
+    """
     _check_rows("permuted_tokens", rows, indices)
     checks.require(
         len(restore_shape) == 2 and restore_shape[0] >= 0 and restore_shape[1] == rows.shape[1],
@@ -211,7 +287,8 @@ def unpermute_with_indices(
 @operator(
     "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, "
     "Tensor out_index, Tensor permuted_token_id, Tensor? routing_map, Tensor? permuted_tokens, "
-    "Tensor? probs, bool drop_and_pad, int[] restore_shape) -> (Tensor, Tensor)"
+    "Tensor? probs, bool drop_and_pad, int[] restore_shape) -> (Tensor, Tensor)",
+    ALL_CHIPS,
 )
 def unpermute_grad(
     grad: Tensor,
@@ -223,6 +300,22 @@ def unpermute_grad(
     drop_and_pad: bool,
     restore_shape: list[int],
 ) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `npu_moe_token_unpermute_with_routing_map`.
+
+        grad_rows[row] = probs[t, e] * unpermuted_tokens_grad[t], for token t's row of expert e
+        grad_probs[t, e] = dot(permuted_tokens[row], unpermuted_tokens_grad[t])
+
+    Args:
+        unpermuted_tokens_grad: (tokens, hidden) in float16, bfloat16 or float32.
+        out_index, permuted_token_id: with `drop_and_pad`, the second and third results of
+            `_npu_moe_token_unpermute_with_routing_map`. Otherwise both are its `sorted_indices`.
+        routing_map, permuted_tokens, probs, drop_and_pad, restore_shape: the forward's.
+
+    Returns:
+        grad_rows, and grad_probs or None.
+
+    Evidence: op-plugin's derivatives.yaml.
+    """
     checks.require_rank("unpermuted_tokens_grad", grad, 2)
     checks.require_shape("unpermuted_tokens_grad", grad, restore_shape)
     checks.require_rank("out_index", out_index, 1)

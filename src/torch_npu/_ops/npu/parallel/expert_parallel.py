@@ -1,25 +1,23 @@
-"""Sends tokens to the ranks that hold their experts, and brings the results back.
+"""Sends tokens to the ranks that hold their experts, and brings the results back."""
 
-Rank r holds the r-th share of the experts. It gets rows by expert, then by sender, then by token.
-"""
-
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.parallel import groups
+from torch_npu._ops.npu.parallel.token_routes import Exchange, Routes
 from torch_npu._ops.npu.quant import integers
 
 _ASSIST_WORDS = 128  # for each row of the second version's expand_x
 _RANKS_PER_SERVER = 8
-_ALGORITHMS = ("", "fullmesh", "fullmesh_v1", "fullmesh_v2", "hierarchy")
-_MISSING = "shared-expert ranks, constant experts, elastic groups and quantised combining"
+_GLOBAL_BS = "but it must be ep_world_size times the largest batch"
 _GROUP = "str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num"
 _SHARING = (
     'str group_tp="", int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, '
@@ -27,159 +25,145 @@ _SHARING = (
 )
 _SPECIAL = 'str comm_alg="", int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0'
 _SEVEN = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-# Each must be None or zero.
-_ABSENT = (  # noqa: SIM905
-    "shared_expert_rank_num const_expert_num const_expert_alpha_1 const_expert_alpha_2 "
-    "const_expert_v elastic_info performance_info comm_quant_mode activation_scale weight_scale "
-    "group_list out_dtype group_list_type expert_shard_type"
-).split()
+_ABSENT_IN_V2 = "expert_shard_type const_expert_num elastic_info performance_info"
 
 
-@dataclass
-class _Routing:
-    """What this rank's choices of experts say, which both directions need."""
-
-    group: str
-    ranks: int
-    experts: int
-    choices: Tensor  # (tokens, k); `experts` where nothing is sent
-    active: Tensor  # (tokens, k)
-
-    @property
-    def local_experts(self) -> int:
-        return self.experts // self.ranks
-
-    def counts(self) -> Tensor:
-        """Rows that leave, as (rank, its expert)."""
-        counts = self.choices.flatten().bincount(minlength=self.experts + 1)
-        return counts[: self.experts].view(self.ranks, -1)
-
-    def starts(self) -> Tensor:
-        """For each choice, where its expert's rows start among those that leave."""
-        ends = self.counts().flatten().cumsum(0)
-        return torch.cat([ends.new_zeros(1), ends])[self.choices]
+def _check_group(*, group_ep: str, ep_world_size: int, ep_rank_id: int) -> None:
+    groups.check_group(group_ep, ep_world_size, ep_rank_id)
 
 
-def _check_group(**options: Any) -> None:
-    groups.check_group(options["group_ep"], options["ep_world_size"], options["ep_rank_id"])
+# The vendor's pages say that the arguments for tensor parallelism do nothing without it.
+_dispatch = functools.partial(
+    operator,
+    chips=A2_A3,
+    check_on_npu=_check_group,
+    no_effect="group_tp tp_rank_id",
+    missing="tp_world_size above 1, constant experts, elastic groups and quantised combining",
+)
+_combine = functools.partial(_dispatch, no_effect="group_tp tp_rank_id tp_send_counts")
 
 
-def _route(x: Tensor, expert_ids: Tensor, options: dict[str, Any]) -> _Routing:
-    for name in _ABSENT:
-        if isinstance(value := options.get(name), Tensor) or value:
-            checks.absent(name)
-    if options["tp_world_size"] > 1:
-        checks.absent("tp_world_size above 1")
-    checks.require_choice("comm_alg", options.get("comm_alg", ""), _ALGORITHMS)
-    checks.require_rank("x", x, 2)
-    checks.require_rank("expert_ids", expert_ids, 2)
-    checks.limit_dtype([torch.int32], expert_ids=expert_ids)
-    checks.limit_range("the number of experts for a token", expert_ids.shape[1], 1, 16)
-    checks.limit_range("the number of tokens", expert_ids.shape[0], 1, 512)
-    checks.require_shape("expert_scales", options["expert_scales"], expert_ids.shape)
-    checks.limit_dtype([torch.float32], expert_scales=options["expert_scales"])
-    ranks, experts = options["ep_world_size"], options["moe_expert_num"]
-    checks.limit(ranks > 1, "ep_world_size must be at least 2")
-    checks.limit_range("moe_expert_num", experts, 1, 1024)
-    checks.require(
-        ranks > 0 and experts > 0 and experts % ranks == 0,
-        f"moe_expert_num is {experts}, but it must be a multiple of ep_world_size, {ranks}.",
-    )
-    active = torch.ones_like(expert_ids, dtype=torch.bool)
-    if (mask := options["x_active_mask"]) is not None:
-        checks.require_shape("x_active_mask", mask, expert_ids.shape[:1], expert_ids.shape)
-        checks.limit_dtype([torch.bool], x_active_mask=mask)
-        active = active & mask.bool().reshape(mask.shape[0], -1)
-    special = options.get("zero_expert_num", 0) + options.get("copy_expert_num", 0)
-    checks.require_indices("expert_ids", expert_ids * active, 0, experts + special)
-    choices = expert_ids.long().clamp(max=experts).masked_fill(~active, experts)
-    return _Routing(options["group_ep"], ranks, experts, choices, active)
+@dataclass(frozen=True, kw_only=True)
+class _Dispatch(Exchange):
+    x: Tensor
+    scales: Tensor | None
+    quant_mode: int
+    expert_token_nums_type: int
 
 
-def _by_expert(arriving: Tensor) -> Tensor:
-    """The order that regroups rows which came by sender. `arriving` is (sender, local expert)."""
-    experts = torch.arange(arriving.shape[1], device=arriving.device).repeat(arriving.shape[0])
-    return experts.repeat_interleave(arriving.flatten()).argsort(stable=True)
-
-
-def _outgoing(
-    x: Tensor, routing: _Routing, order: Tensor, scales: Tensor | None, quantises: bool
-) -> tuple[Tensor, Tensor | None]:
+def _outgoing(call: _Dispatch, routes: Routes, order: Tensor) -> tuple[Tensor, Tensor | None]:
     """The rows to send for the choices in `order`, and the scale of each."""
-    tokens = order // routing.choices.shape[1]
-    if x.dtype == torch.int32:  # packed int4, which passes through with its scales
-        assert scales is not None
-        return x[tokens], scales[tokens]
-    if not quantises:
-        return x[tokens], None
-    smoothing = 1 if scales is None else scales[routing.choices.flatten()[order]]
-    return integers.quantise_rows(wide(x[tokens]) * smoothing)
+    tokens = order // routes.seats.shape[1]
+    if not call.quant_mode:  # only packed int4 has scales then, which pass through
+        return call.x[tokens], None if call.scales is None else call.scales[tokens]
+    seats, hosts = routes.seats.flatten()[order], call.shared_expert_rank_num
+    experts = torch.where(seats < hosts, seats // routes.copies, seats - hosts + routes.shared)
+    smoothing = 1 if call.scales is None else call.scales[experts]
+    return integers.quantise_rows(wide(call.x[tokens]) * smoothing)
 
 
-@operator(
+@_dispatch(
     f"npu_moe_distribute_dispatch(Tensor x, Tensor expert_ids, {_GROUP}, *, Tensor? scales=None, "
     f"Tensor? x_active_mask=None, Tensor? expert_scales=None, {_SHARING}, int quant_mode=0, "
     f"int global_bs=0, int expert_token_nums_type=1) -> {_SEVEN}",
-    check_on_npu=_check_group,
-    missing=_MISSING,
+    form=Refuses(absent="expert_shard_type"),
 )
-@operator(
+@_dispatch(
     f"npu_moe_distribute_dispatch_v2(Tensor x, Tensor expert_ids, {_GROUP}, *, "
     "Tensor? scales=None, Tensor? x_active_mask=None, Tensor? expert_scales=None, "
     f"Tensor? elastic_info=None, Tensor? performance_info=None, {_SHARING}, int quant_mode=0, "
     f"int global_bs=0, int expert_token_nums_type=1, {_SPECIAL}, int? y_dtype=None, "
     f"int? x_dtype=None, int? scales_dtype=None) -> {_SEVEN}",
-    check_on_npu=_check_group,
-    missing=_MISSING,
+    form=Refuses(absent=_ABSENT_IN_V2, overrides="y_dtype x_dtype scales_dtype"),
 )
-def dispatch(x: Tensor, expert_ids: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    """Rows beyond those received are zero."""
-    dtype_codes.refuse_overrides(
-        **{name: options.get(name) for name in ("y_dtype", "x_dtype", "scales_dtype")}
-    )
-    routing = _route(x, expert_ids, options)
-    (tokens, k), width = expert_ids.shape, x.shape[1]
-    scales, weights = options["scales"], options["expert_scales"]
-    quantises, is_v2 = options["quant_mode"] == 2, "comm_alg" in options
+def dispatch(call: _Dispatch) -> tuple[Tensor, ...]:
+    """Sends each token to the ranks that hold its experts, for `npu_moe_distribute_combine`.
+
+        expand_x = the rows of every rank's x that chose this rank's experts,
+            by expert, then by sender, then by token
+        expand_x, dynamic_scales = quantise_each_row(row * scales[expert]), for quant_mode 2
+
+    The `_v2` form pairs with the combine's, and alone has `comm_alg` and special experts.
+
+    Args:
+        x: (tokens, hidden) in float16 or bfloat16, with 1 to 512 tokens. The `_v2` form also passes
+            on int4, packed in int32.
+        expert_ids: (tokens, k) in int32, with k from 1 to 16, and no expert twice in a row.
+        group_ep, ep_world_size, ep_rank_id: the group's name, from `get_hccl_comm_name`, its size
+            of 2 or more, and this rank.
+        moe_expert_num: at most 1024. The ranks without a shared expert hold equal shares, in order.
+        scales: float32. For `quant_mode` 2, a row for each shared and then each routed expert. For
+            int4, one value for each token, which travels with it.
+        x_active_mask: bool, (tokens,) or (tokens, k). Only what it marks is sent.
+        expert_scales: (tokens, k) float32 weights, which travel with the rows. "hierarchy"
+            needs them.
+        tp_world_size: 0 or 1, which both mean no tensor parallelism.
+        shared_expert_num, shared_expert_rank_num: on an Atlas A3, the first
+            `shared_expert_rank_num` ranks hold c copies of each shared expert. Rank r sends every
+            token to copy r % c of each. There are at most 4, or 1 in the first version or with no
+            such ranks.
+        quant_mode: 0 for none, or 2 for int8 with a scale for each row.
+        global_bs: `ep_world_size` times the largest batch. 0 will do if the batches are equal.
+        expert_token_nums_type: return running totals (0) or sizes (1).
+        comm_alg: "", "fullmesh", "fullmesh_v1", "fullmesh_v2" or "hierarchy". All give the
+            same rows.
+        zero_expert_num, copy_expert_num: special experts, numbered after the routed ones, which
+            give zeros or the token itself. Nothing is sent to them.
+
+    Returns:
+        expand_x, with room for all that could arrive; dynamic_scales; a tensor for the combine;
+        this rank's experts' numbers of rows, in int64; running totals by expert and sender, for
+        the combine; a reserved tensor; and expand_scales, the weight of each row.
+
+    Differences: rows that did not arrive, and outputs that are turned off, are zeros. The chip's
+    limits on hidden size, group size and buffer size, and those of each `comm_alg`, are not
+    enforced. These are guesses: that a shared expert's copies are on neighbouring ranks, and that
+    its row of `scales` comes first.
+
+    Evidence: op-plugin's torch_npu-npu_moe_distribute_dispatch.md, its _v2 page,
+    MoeDistributeDispatchV2KernelOpApi.cpp and test_moe_distribute_combine_v2.py, and vllm-ascend's
+    ops/fused_moe/token_dispatcher.py.
+    """
+    x, scales, ranks, routes = call.x, call.scales, call.ep_world_size, Routes(call)
+    (tokens, k), is_v2 = call.expert_ids.shape, call.comm_alg is not None
+    quantises = call.quant_mode == 2
+    checks.require_rank("x", x, 2)
     checks.require_shape("x", x, (tokens, None))
     checks.limit_dtype((*checks.HALVES, torch.int32) if is_v2 else checks.HALVES, x=x)
     checks.limit_dtype([torch.float32], scales=scales)
-    checks.require_choice("quant_mode", options["quant_mode"], [0, 2])
-    checks.require_choice("expert_token_nums_type", options["expert_token_nums_type"], [0, 1])
+    checks.require_choice("quant_mode", call.quant_mode, [0, 2])
+    checks.require_choice("expert_token_nums_type", call.expert_token_nums_type, [0, 1])
     if x.dtype == torch.int32:
         checks.require(scales is not None and not quantises, "int32 needs scales and quant_mode=0.")
         checks.require_shape("scales", scales, (tokens,))
     else:
         checks.require(scales is None or quantises, "scales needs quant_mode=2.")
-        checks.require_shape("scales", scales, (routing.experts, width))
-    everyones = options["global_bs"] or tokens * routing.ranks
-    checks.require(
-        everyones >= tokens * routing.ranks,
-        f"global_bs is {everyones}, but it must be ep_world_size times the largest batch.",
-    )
-    room = everyones * min(routing.local_experts, k)
-    spare = 0 if weights is None else 2 * everyones * k * (routing.ranks // _RANKS_PER_SERVER)
-    expanded = x.new_zeros(room, width, dtype=torch.int8 if quantises else x.dtype)
+        checks.require_shape("scales", scales, (routes.shared + call.moe_expert_num, x.shape[1]))
+    everyones, seats = call.global_bs or tokens * ranks, routes.own_seats
+    checks.require(everyones >= tokens * ranks, f"global_bs is {everyones}, {_GLOBAL_BS}.")
+    room = everyones * min(seats, k)
+    if call.ep_rank_id < call.shared_expert_rank_num:
+        room = everyones // ranks * -(-ranks // routes.copies)
+    spare = 0 if routes.weights is None else 2 * everyones * k * (ranks // _RANKS_PER_SERVER)
+    expanded = x.new_zeros(room, x.shape[1], dtype=torch.int8 if quantises else x.dtype)
     row_scales, row_weights = (x.new_zeros(room, dtype=torch.float32) for _ in range(2))
     places = x.new_zeros(room * _ASSIST_WORDS if is_v2 else tokens * k, dtype=torch.int32)
-    totals = x.new_zeros(routing.local_experts, dtype=torch.int64)
-    ends = places.new_zeros(routing.experts + spare)
-    unused = places.new_zeros(options["tp_world_size"])
+    totals = x.new_zeros(seats, dtype=torch.int64)
+    ends, unused = places.new_zeros(ranks * seats + spare), places.new_zeros(call.tp_world_size)
     results = expanded, row_scales, places, totals, ends, unused, row_weights
     if not checks.has_values(x):
         return results
 
-    leaving, ones = routing.counts(), [1] * routing.ranks
-    arriving = groups.all_to_all(routing.group, leaving, ones, ones)
-    received, sent = arriving.sum(1).tolist(), leaving.sum(1).tolist()
-    order = routing.choices.flatten().argsort(stable=True)
-    places[: tokens * k] = row_groups.inverse(order) - routing.starts().flatten()
-    order, regrouping = order[: sum(sent)], _by_expert(arriving)
-    chosen_weights = None if weights is None else weights.flatten()[order]
-    parts = *_outgoing(x, routing, order, scales, quantises), chosen_weights
-    arrivals = [
-        p if p is None else groups.all_to_all(routing.group, p, received, sent) for p in parts
-    ]
+    group = call.group_ep
+    arriving = groups.all_to_all(group, routes.counts(), [seats] * ranks, routes.seats_by_rank)
+    arriving = arriving.view(ranks, seats)
+    received, sent = arriving.sum(1).tolist(), routes.counts_by_rank()
+    places[: tokens * k] = routes.positions()[1][:, :k].flatten()
+    order = routes.order[: sum(sent)]
+    regrouping = row_groups.by_expert("the counts that arrived", arriving, sum(received))
+    weights = None if routes.weights is None else routes.weights.flatten()[order]
+    parts = *_outgoing(call, routes, order), weights
+    arrivals = [p if p is None else groups.all_to_all(group, p, received, sent) for p in parts]
     checks.require(
         sum(received) <= room,
         f"{sum(received)} rows arrived, but there is room for {room}. Set global_bs if the ranks' "
@@ -188,24 +172,44 @@ def dispatch(x: Tensor, expert_ids: Tensor, **options: Any) -> tuple[Tensor, ...
     for target, rows in zip((expanded, row_scales, row_weights), arrivals, strict=True):
         if rows is not None:
             target[: len(rows)] = rows[regrouping]
-    totals.copy_(
-        arriving.sum(0) if options["expert_token_nums_type"] else arriving.sum(0).cumsum(0)
-    )
-    ends[: routing.experts] = arriving.T.flatten().cumsum(0)
+    totals.copy_(arriving.sum(0) if call.expert_token_nums_type else arriving.sum(0).cumsum(0))
+    ends[: ranks * seats] = arriving.T.flatten().cumsum(0)
     return results
 
 
-@operator(
+@dataclass(frozen=True, kw_only=True)
+class _Combine(Exchange):
+    expert_scales: Tensor
+    expand_x: Tensor
+    expand_idx: Tensor
+    ep_send_counts: Tensor
+    expand_scales: Tensor | None
+    shared_expert_x: Tensor | None
+    ori_x: Tensor | None = None
+
+
+def _row_weights(call: _Combine) -> Tensor:
+    """`expand_scales`, or zeros if a run that goes on past the chip's limits lacks them."""
+    rows, given = call.expand_x.shape[:1], call.expand_scales
+    if given is not None and given.dtype == torch.float32 and given.shape == rows:
+        return given
+    checks.limit(False, "comm_alg 'hierarchy' needs the dispatch's last result as expand_scales")
+    return call.expand_x.new_zeros(rows, dtype=torch.float32)
+
+
+@_combine(
     "npu_moe_distribute_combine(Tensor expand_x, Tensor expert_ids, Tensor expand_idx, "
     f"Tensor ep_send_counts, Tensor expert_scales, {_GROUP}, *, Tensor? tp_send_counts=None, "
     "Tensor? x_active_mask=None, Tensor? activation_scale=None, Tensor? weight_scale=None, "
     "Tensor? group_list=None, Tensor? expand_scales=None, Tensor? shared_expert_x=None, "
     f"{_SHARING}, int global_bs=0, int out_dtype=0, int comm_quant_mode=0, "
     "int group_list_type=0) -> Tensor",
-    check_on_npu=_check_group,
-    missing=_MISSING,
+    form=Refuses(
+        absent="expert_shard_type comm_quant_mode activation_scale weight_scale group_list "
+        "out_dtype group_list_type"
+    ),
 )
-@operator(
+@_combine(
     "npu_moe_distribute_combine_v2(Tensor expand_x, Tensor expert_ids, "
     f"Tensor assist_info_for_combine, Tensor ep_send_counts, Tensor expert_scales, {_GROUP}, *, "
     "Tensor? tp_send_counts=None, Tensor? x_active_mask=None, Tensor? expand_scales=None, "
@@ -213,45 +217,83 @@ def dispatch(x: Tensor, expert_ids: Tensor, **options: Any) -> tuple[Tensor, ...
     "Tensor? const_expert_alpha_1=None, Tensor? const_expert_alpha_2=None, "
     f"Tensor? const_expert_v=None, Tensor? performance_info=None, {_SHARING}, int global_bs=0, "
     f"int comm_quant_mode=0, {_SPECIAL}) -> Tensor",
-    check_on_npu=_check_group,
-    missing=_MISSING,
+    form=Refuses(
+        absent=f"{_ABSENT_IN_V2} comm_quant_mode const_expert_alpha_1 const_expert_alpha_2 "
+        "const_expert_v"
+    ),
+    aliases={"assist_info_for_combine": "expand_idx"},
 )
-def combine(
-    expanded: Tensor, expert_ids: Tensor, places: Tensor, ends: Tensor, **options: Any
-) -> Tensor:
-    routing = _route(expanded, expert_ids, options)
-    (tokens, k), width = expert_ids.shape, expanded.shape[1]
-    shared, original = options["shared_expert_x"], options.get("ori_x")
-    checks.limit_same_dtype(
-        checks.HALVES, expand_x=expanded, shared_expert_x=shared, ori_x=original
-    )
-    checks.require_shape("shared_expert_x", shared, (tokens, width))
-    checks.require_shape("ori_x", original, (tokens, width))
-    checks.require(
-        original is not None or not options.get("copy_expert_num"), "copy experts need ori_x."
-    )
+def combine(call: _Combine) -> Tensor:
+    """Brings the experts' results back after `npu_moe_distribute_dispatch`, and sums them by token.
+
+        y[t] = sum over j of expert_scales[t, j] * the row that expert_ids[t, j] made of token t
+        y[t] += the shared experts' rows for token t, and shared_expert_x[t]
+
+    Args:
+        expand_x: the experts' results in the dispatch's order, in float16 or bfloat16.
+        expand_idx, assist_info_for_combine: the dispatch's third result, in either version.
+        ep_send_counts: the dispatch's fifth result.
+        expert_scales: (tokens, k) float32 weights.
+        expand_scales: the dispatch's last result. Only `comm_alg` "hierarchy" uses it, because it
+            sums within a server before the rows go back. It must then match `expert_scales`.
+        shared_expert_x: (tokens, hidden), in the dtype of `expand_x`.
+        ori_x: the dispatch's `x`, which copy experts need.
+        expert_ids, group_ep, ep_world_size, ep_rank_id, moe_expert_num: the dispatch's.
+        x_active_mask, tp_world_size, shared_expert_num, shared_expert_rank_num: likewise.
+        global_bs, comm_alg, zero_expert_num, copy_expert_num: likewise.
+
+    Returns:
+        y, in the dtype of `expand_x`.
+
+    Differences: every `comm_alg` gives the same numbers, summed in float32. If `expand_scales` does
+    not match, there is a warning, and `expert_scales` is used. The HCCL_INTRA_* variables do not
+    select "hierarchy", as they do on an Atlas A2. The limits on sizes are not enforced.
+
+    Evidence: op-plugin's torch_npu-npu_moe_distribute_combine.md and its _v2 page, and
+    vllm-ascend's ops/fused_moe/token_dispatcher.py.
+    """
+    x, places, ends, routes = call.expand_x, call.expand_idx, call.ep_send_counts, Routes(call)
+    (tokens, k), shared, original = call.expert_ids.shape, call.shared_expert_x, call.ori_x
+    ranks, seats = call.ep_world_size, routes.own_seats
+    checks.require_rank("expand_x", x, 2)
+    checks.limit_same_dtype(checks.HALVES, expand_x=x, shared_expert_x=shared, ori_x=original)
+    checks.require_shape("shared_expert_x", shared, (tokens, x.shape[1]))
+    checks.require_shape("ori_x", original, (tokens, x.shape[1]))
+    checks.require(original is not None or not call.copy_expert_num, "copy experts need ori_x.")
     checks.require(
         places.dim() == ends.dim() == 1
         and places.shape[0] >= tokens * k
-        and ends.shape[0] >= routing.experts,
+        and ends.shape[0] >= ranks * seats,
         "the third and fourth arguments must be the third and fifth results of the dispatch.",
     )
-    if not checks.has_values(expanded):
-        return expanded.new_empty(tokens, width)
+    everyones = call.global_bs or tokens * ranks
+    checks.limit(everyones >= tokens * ranks, f"global_bs is {everyones}, {_GLOBAL_BS}")
+    row_weights = _row_weights(call) if call.comm_alg == "hierarchy" else None
+    if not checks.has_values(x):
+        return x.new_empty(tokens, x.shape[1])
 
-    ends = ends[: routing.experts].long()
-    arrived = ends.diff(prepend=ends.new_zeros(1)).view(-1, routing.ranks).T
-    back, home = arrived.sum(1).tolist(), routing.counts().sum(1).tolist()
-    checks.require(
-        sum(back) <= len(expanded), f"expand_x has {len(expanded)} rows, but {sum(back)} came."
-    )
-    rows = expanded[row_groups.inverse(_by_expert(arrived)).long()]
-    rows = groups.all_to_all(routing.group, rows, home, back)
-    index = routing.starts() + places[: tokens * k].view(tokens, k)
-    index = index.masked_fill(routing.choices == routing.experts, -1)
-    weights = options["expert_scales"]
-    total = row_groups.combine(rows, index, weights)
+    ends = ends[: ranks * seats].long()
+    arrived = ends.diff(prepend=ends.new_zeros(1)).view(seats, ranks).T
+    back, home = arrived.sum(1).tolist(), routes.counts_by_rank()
+    checks.require(sum(back) <= len(x), f"expand_x has {len(x)} rows, but {sum(back)} came.")
+    by_sender = row_groups.inverse(
+        row_groups.by_expert("ep_send_counts", arrived, sum(back))
+    ).long()
+    rows = groups.all_to_all(call.group_ep, x[by_sender], home, back)
+    starts, index = routes.positions()
+    index[:, :k] = places[: tokens * k].view(tokens, k)
+    index = (starts + index).masked_fill(routes.seats == routes.nowhere, -1)
+    assert routes.weights is not None
+    if row_weights is not None:
+        returned = groups.all_to_all(call.group_ep, row_weights[by_sender], home, back)
+        expected = routes.weights.flatten()[routes.order[: len(returned)]].float()
+        checks.relies_on(
+            returned.allclose(expected, equal_nan=True),
+            "With comm_alg 'hierarchy', the dispatch must get the combine's expert_scales, and the "
+            "combine must get the dispatch's expand_scales",
+        )
+    total = row_groups.combine(rows, index, routes.weights)
     if original is not None:
-        copies = routing.active & (expert_ids >= routing.experts + options["zero_expert_num"])
-        total += (weights * copies).sum(1, keepdim=True) * original
-    return (total if shared is None else total + shared).to(expanded.dtype)
+        copies = routes.active & (call.expert_ids >= call.moe_expert_num + call.zero_expert_num)
+        total += (call.expert_scales * copies).sum(1, keepdim=True) * original
+    return (total if shared is None else total + shared).to(x.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.bits import pack_bits, unpack_bits
 
 
@@ -32,12 +32,35 @@ def _softmax(logits: Tensor, top: Tensor, total: Tensor) -> Tensor:
 @operator(
     "npu_fused_linear_online_max_sum(Tensor input, Tensor weight, Tensor target, "
     "int vocab_start_index, int vocab_end_index, bool return_logits=False)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
 )
 def linear_max_sum(
     x: Tensor, weight: Tensor, target: Tensor, first: int, last: int, return_logits: bool
 ) -> tuple[Tensor | None, ...]:
-    """This device holds the words from `first` to `last`, both included."""
+    """The first step of a cross-entropy over a split vocabulary: this device's statistics.
+
+        logits = input @ weight.T
+        logits_max = max(logits); sum_exp_logits = sum(exp(logits - logits_max))
+        masked_target = target - vocab_start_index, or 0 for a word held elsewhere
+        predicted_logits = logits[masked_target] - logits_max, or 0 for such a word
+
+    Reduce the three statistics across devices, then call
+    `npu_fused_cross_entropy_loss_with_max_sum`.
+
+    Args:
+        input: (tokens, hidden) in float16 or bfloat16, with hidden at most 65534.
+        weight: (words, hidden) in the same dtype.
+        target: each token's word, in int32 or int64.
+        vocab_start_index, vocab_end_index: the first and the last word that this device holds.
+        return_logits: whether to return the logits.
+
+    Returns:
+        logits_max, sum_exp_logits and predicted_logits in float32; target_mask, with a bit set for
+        each word held elsewhere, lowest first; masked_target; and the logits or None.
+
+    Evidence: op-plugin's torch_npu-npu_fused_linear_online_max_sum.md.
+    """
     _check_linear(x, weight)
     checks.require_shape("target", target, x.shape[:1])
     checks.require(
@@ -60,12 +83,30 @@ def linear_max_sum(
 @operator(
     "npu_fused_cross_entropy_loss_with_max_sum(Tensor logits_max, Tensor sum_exp_logits, "
     "Tensor predicted_logits, *, float? label_smoothing=0.0, Tensor? input=None, "
-    "Tensor? weight=None, Tensor? vocab_parallel_logits=None) -> (Tensor, Tensor)"
+    "Tensor? weight=None, Tensor? vocab_parallel_logits=None) -> (Tensor, Tensor)",
+    A2_A3,
 )
 def loss_with_max_sum(
     top: Tensor, total: Tensor, predicted: Tensor, smoothing: float | None, x: Tensor | None,
     weight: Tensor | None, logits: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """The second step of a cross-entropy over a split vocabulary: the loss.
+
+        loss = log(sum_exp_logits) - predicted_logits
+        softmax = exp(vocab_parallel_logits - logits_max) / sum_exp_logits
+
+    Args:
+        logits_max, sum_exp_logits, predicted_logits: from `npu_fused_linear_online_max_sum`,
+            reduced across devices, in float32.
+        label_smoothing: must be 0.
+        input, weight: reserved, and must be None.
+        vocab_parallel_logits: this device's logits, in float16, bfloat16 or float32.
+
+    Returns:
+        loss and softmax, in float32. softmax is None without the logits.
+
+    Evidence: op-plugin's torch_npu-npu_fused_cross_entropy_loss_with_max_sum.md.
+    """
     checks.require(x is None and weight is None, "input and weight are reserved, and must be None.")
     checks.require_rank("logits_max", top, 1)
     _check_statistics(
@@ -80,12 +121,31 @@ def loss_with_max_sum(
     "npu_fused_linear_cross_entropy_loss_with_max_sum_backward(Tensor grad, Tensor input, "
     "Tensor weight, Tensor target_mask, Tensor masked_target, float label_smoothing=0.0, "
     "Tensor? logits_max=None, Tensor? sum_exp_logits=None, Tensor? softmax=None)"
-    " -> (Tensor, Tensor)"
+    " -> (Tensor, Tensor)",
+    A2_A3,
 )
 def linear_loss_backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor, local: Tensor, smoothing: float,
     top: Tensor | None, total: Tensor | None, softmax: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The last step of a cross-entropy over a split vocabulary: this device's gradients.
+
+        pull = (softmax - one_hot(masked_target) * (1 - target_mask)) * grad
+        grad_input, grad_weight = pull @ weight, pull.T @ input
+
+    Args:
+        grad: float32, one for each token.
+        input, weight: those of `npu_fused_linear_online_max_sum`. `weight` has 128 rows or more.
+        target_mask, masked_target: that operator's results.
+        label_smoothing: must be 0.
+        logits_max, sum_exp_logits: reduced across devices. Without `softmax`, they rebuild it.
+        softmax: from `npu_fused_cross_entropy_loss_with_max_sum`.
+
+    Returns:
+        grad_input and grad_weight, in the dtype of `input`.
+
+    Evidence: op-plugin's torch_npu-npu_fused_linear_cross_entropy_loss_with_max_sum_backward.md.
+    """
     _check_linear(x, weight)
     tokens, words = x.shape[0], weight.shape[0]
     _check_statistics(tokens, smoothing, grad=grad, logits_max=top, sum_exp_logits=total)
