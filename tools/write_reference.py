@@ -1,4 +1,4 @@
-"""Writes docs/reference/, and the operators' part of docs/differences.md, from the registry.
+"""Writes docs/reference/, and the end of docs/differences.md, from the registries.
 
 python tools/write_reference.py
 """
@@ -7,12 +7,16 @@ import collections
 import functools
 import importlib
 import inspect
+import pkgutil
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
+import torch_npu
+from torch_npu._chips import hardware_only
 from torch_npu._chips.catalogue import A3, ALL_CHIPS, Family
 from torch_npu._ops import npu
 from torch_npu._ops.define import manual, registry
@@ -166,6 +170,25 @@ def differences(subjects: dict[str, list[Entry]]) -> Iterator[str]:
     yield table(["Arguments", "Operators"], [[n, ", ".join(of)] for n, of in knobs.items()])
 
 
+def import_public(package: ModuleType) -> None:
+    """Loads what loads on first use, but for the modules whose import is a switch."""
+    for _, name, is_package in pkgutil.iter_modules(package.__path__):
+        if not name.startswith("_") and name not in ("emulator", "transfer_to_npu"):
+            module = importlib.import_module(f"{package.__name__}.{name}")
+            if is_package:
+                import_public(module)
+
+
+def needing_hardware() -> Iterator[str]:
+    import_public(torch_npu)
+    names = collections.defaultdict(list)
+    for name, reason in sorted(hardware_only.REASONS.items()):
+        names[reason].append(f"`{name.removeprefix('torch_npu.')}`")
+    yield "## Names that need hardware\n"
+    yield "They exist in `torch_npu`, and a call raises `NotImplementedError` with the reason.\n"
+    yield table(["Names", "Reason"], [[", ".join(of), reason] for reason, of in names.items()])
+
+
 def pages() -> dict[Path, str]:
     found = entries()
     subjects: dict[str, list[Entry]] = {}
@@ -176,7 +199,8 @@ def pages() -> dict[Path, str]:
     texts = {path: "\n".join([f"{MARK}\n", *parts]) for path, parts in generated.items()}
     page = DOCS / "differences.md"
     by_hand = page.read_text().partition(MARK)[0]
-    return texts | {page: "\n".join([f"{by_hand}{MARK}\n", *differences(subjects)])}
+    ending = [*needing_hardware(), *differences(subjects)]
+    return texts | {page: "\n".join([f"{by_hand}{MARK}\n", *ending])}
 
 
 def main() -> None:
