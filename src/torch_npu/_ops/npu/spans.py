@@ -22,6 +22,18 @@ def packed(name: str, entries: Sequence[int], rows: int, *, totals: bool) -> lis
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
 
+def padded(name: str, lengths: Sequence[int], count: int, room: float) -> list[slice]:
+    """`count` runs that each start a row of their own, of `room` places."""
+    checks.require(
+        len(lengths) == count,
+        f"{name} has {len(lengths)} entries, but there are {count} sequences.",
+    )
+    for length in lengths:
+        if not 0 <= length <= room:
+            checks.require(False, f"{name} holds {length}, but it must be from 0 to {room}.")
+    return [slice(0, length) for length in lengths]
+
+
 def size(span: slice) -> int:
     return span.stop - span.start
 

@@ -199,7 +199,12 @@ def test_alibi_after_a_cached_start():
     arguments |= {"context_lens": [131], "mask": half(256, 256), "slopes": SLOPES, "mask_type": 4}
     operator = atb._npu_flash_attention_prefix_v2
     fills_out(operator, result, returns=True, **arguments, seq_len=[3])
-    refuses(operator, "multiple of 128", **arguments, **HEADS, seq_len=[2], out=result.half())
+
+    # The cached start need not fill its last block, but blocks must not be small.
+    arguments["query"] = arguments["query"][1:]
+    fills_out(operator, result[1:], returns=True, **arguments, seq_len=[2])
+    arguments |= {name: arguments[name][:, :64] for name in ("key_cache", "value_cache")}
+    refuses(operator, "at least 128", **arguments, **HEADS, seq_len=[2], out=result[1:].half())
 
 
 def test_prefix_encoder():

@@ -23,7 +23,7 @@ from ops.npu.serving import (
     saturate,
     triangle,
 )
-from torch_npu._ops.npu.attention import sequence as core
+from torch_npu._ops.npu.attention import core
 from torch_npu.emulator.testing import assert_close
 
 v1 = torch_npu.npu_fused_infer_attention_score
@@ -88,7 +88,7 @@ def test_sparse_modes_and_lengths(mode, lengths, window, scores_at_once):
 
         own = q[b, :rows], k[b, :columns], v[b, :columns]
         result[b, :rows], lse[b, :rows] = attention(*own, 0.25, sees, bias[0, :, :rows, :columns])
-    with mock.patch.object(core, "_SCORES_AT_ONCE", scores_at_once):
+    with mock.patch.object(core, "_SCORES_FOR_A_THREAD", scores_at_once):
         found = v1(
             q.npu(), k.npu(), v.npu(), **GROUPED, sparse_mode=mode, pse_shift=bias.npu(),
             atten_mask=(mask if mode < 2 else COMPRESSED).npu(), softmax_lse_flag=True,

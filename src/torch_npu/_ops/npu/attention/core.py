@@ -1,21 +1,23 @@
 """Attention and its gradients, a block of scores at a time, so memory is linear in the length.
 
-Tensors are wide, and (batch, head, position, width). Keys and values may have fewer heads.
+Tensors are (batch, head, position, width). Keys and values may have fewer heads. Operands may have
+any dtype, and results are wide.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_npu._ops.define.precision import wide
+
 UNLIMITED = 1 << 40
-# The CPU's flash kernel is faster, but gives only the logarithm of each row's total, and not its
-# maximum. So the forward pass uses it only where a head has more scores than this.
-_MOST_SCORES_WITH_A_MAXIMUM = 1024 * 1024
+_LOWEST = torch.finfo(torch.float32).min
+_SCORES_FOR_A_THREAD = 1 << 19
 _LOG2_E = math.log2(math.e)
 
 
@@ -36,68 +38,94 @@ class Block(NamedTuple):
         return rows[:, None], columns
 
 
-class Bias(Protocol):
-    def values(self, block: Block) -> Tensor: ...
-    def add_gradient(self, block: Block, gradient: Tensor) -> None: ...
+Term = Callable[[Block], Tensor]  # gives what broadcasts against a block's scores
 
 
-@dataclass
-class Pattern:
+def table(tensor: Tensor) -> Term:
+    return lambda block: block.of(tensor)
+
+
+class Pattern(NamedTuple):
     """All that shapes the probabilities, apart from the queries and keys.
 
     Row i sees the columns from `i - before` to `i + after`, and those below `prefix`, unless they
-    are `hidden`. A row that sees nothing gives zeros.
+    are `hidden`.
     """
 
-    scale: float
+    scale: float = 1.0
     before: int = UNLIMITED
     after: int = UNLIMITED
     prefix: int = 0
-    hidden: Callable[[Block], Tensor] | None = None
-    bias: Bias | None = None  # added after scaling
-    dropout: Callable[[Block], Tensor] | None = None  # a factor for each probability
+    hidden: Term | None = None
+    bias: Term | None = None  # added after scaling
+    add_bias_gradient: Callable[[Block, Tensor], None] | None = None
+    dropout: Term | None = None  # a factor for each probability
     sink: Tensor | None = None  # a score for each head, which attends to nothing
 
 
 class Result(NamedTuple):
-    """`total` is the sum of `exp(score - maximum)`. Both have a last size of 1."""
+    """`maximum` is a row's largest score, and `total` the sum of `exp(score - maximum)`.
+
+    Both have a last size of 1. A row that sees nothing has zeros, the lowest float32 and 1.
+    """
 
     out: Tensor
     maximum: Tensor
     total: Tensor
 
+    @classmethod
+    def from_log_total(cls, out: Tensor, log_total: Tensor) -> "Result":
+        """As good as the true statistics for `merge` and `backward`."""
+        return cls(out, log_total, torch.ones_like(log_total))
+
+    def log_total(self, unseen: float = -math.inf) -> Tensor:
+        """The log-sum-exp of each row's scores, or `unseen` if there are none."""
+        return (self.maximum + self.total.log()).masked_fill_(self.maximum <= _LOWEST, unseen)
+
 
 def forward(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Result:
-    if q.shape[2] * k.shape[2] > _MOST_SCORES_WITH_A_MAXIMUM and _suits_flash(q, k, v, pattern):
-        out, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *_for_flash(q, k, v), is_causal=pattern.after == 0, scale=pattern.scale
-        )
-        return Result(out, log_total[..., None], torch.ones_like(log_total)[..., None])
-
+    """PyTorch's flash kernel is of no use here, since it does not give the rows' maxima."""
+    q, k, v = _widened(q, k, v)
     out = q.new_zeros(*q.shape[:3], v.shape[3])
-    maximum = q.new_full((*q.shape[:3], 1), torch.finfo(torch.float32).min)
+    maximum = q.new_full((*q.shape[:3], 1), _LOWEST)
     total = torch.zeros_like(maximum)
     if pattern.sink is not None:
         maximum[:] = pattern.sink[:, None, None]
     for block, keys in _blocks(q, k, pattern):
         rows = block[:3]
         scores = _scores(q[rows], k[keys], block, pattern)
-        maximum[rows] = maximum[rows].maximum(scores.amax(-1, keepdim=True))
-        weights = _exp_(scores.sub_(maximum[rows]))
+        weights = _exp_(scores.sub_(maximum[rows].clamp_(min=scores.amax(-1, keepdim=True))))
         total[rows] = weights.sum(-1, keepdim=True)
         if pattern.dropout:
             weights *= pattern.dropout(block)
         out[rows] = _times(weights, v[keys])
     if pattern.sink is not None:
         total += (pattern.sink[:, None, None] - maximum).exp()
-    total.masked_fill_(total == 0, 1)
-    return Result(out.div_(total), maximum, total)
+    return Result(out.div_(total.clamp_(min=1)), maximum, total)
+
+
+def merge(results: Sequence[Result]) -> Result:
+    """Combine the attention of the same queries to separate sets of keys.
+
+    Only the last dimension is special, and the statistics may be repeated along it.
+    """
+    maximum = functools.reduce(torch.maximum, (wide(result.maximum) for result in results))
+    parts = [r.total * (r.maximum - maximum.clamp(min=_LOWEST)).exp() for r in results]
+    total = sum(parts[1:], parts[0])
+    # A part that saw no key may hold anything, NaN included.
+    outs = [
+        ((part / total)[..., :1] * wide(result.out)).masked_fill_(part[..., :1] == 0, 0)
+        for part, result in zip(parts, results, strict=True)
+    ]
+    return Result(sum(outs[1:], outs[0]), maximum, total)
 
 
 def backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, pattern: Pattern
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. `result` may be that of more keys than these, as in a ring."""
+    q, k, v, dout, *saved = _widened(q, k, v, dout, *result)
+    result = Result(*saved)
     if _suits_flash(q, k, v, pattern):
         log_total = (result.maximum + result.total.log())[..., 0]
         dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -120,8 +148,8 @@ def backward(
             kept = probabilities * factors
             dscores *= factors
         dscores.sub_(expected[rows]).mul_(probabilities)
-        if pattern.bias:
-            pattern.bias.add_gradient(block, dscores)
+        if pattern.add_bias_gradient:
+            pattern.add_bias_gradient(block, dscores)
         dq[rows] = _times(dscores, k[keys])
         dk[keys] += _stacked(dscores, kv_heads).mT @ _stacked(q[rows], kv_heads)
         dv[keys] += _stacked(kept, kv_heads).mT @ _stacked(dout[rows], kv_heads)
@@ -130,6 +158,7 @@ def backward(
 
 def probabilities(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[slice, Tensor]]:
     """The softmax for all keys, a group of rows at a time. It leaves out any sink and dropout."""
+    q, k = _widened(q, k)
     batches, heads, columns = (slice(0, size) for size in (*q.shape[:2], k.shape[2]))
     for rows in row_slices(q.shape[2], q.shape[0] * q.shape[1] * k.shape[2]):
         scores = _scores(q[:, :, rows], k, Block(batches, heads, rows, columns), pattern)
@@ -147,7 +176,12 @@ def row_slices(rows: int, scores_per_row: int) -> list[slice]:
 
 def sink_gradient(dout: Tensor, result: Result, sink: Tensor) -> Tensor:
     share = (sink[:, None, None] - result.maximum).exp() / result.total
-    return -(share * dout * result.out).sum((0, 2, 3))
+    return -(share * wide(dout) * result.out).sum((0, 2, 3))
+
+
+def _widened(q: Tensor, *others: Tensor) -> list[Tensor]:
+    q = wide(q)
+    return [q, *(tensor.to(q.dtype) for tensor in others)]
 
 
 def _suits_flash(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
@@ -178,7 +212,8 @@ def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[Block, tup
     if not q.numel() * k.numel():
         return
     group = q.shape[1] // kv_heads
-    budget = (torch.get_num_threads() << 19 if q.is_cpu else 1 << 25) // (group * columns)
+    scores = torch.get_num_threads() * _SCORES_FOR_A_THREAD if q.is_cpu else 1 << 25
+    budget = scores // (group * columns)
     row_step = min(rows, max(budget, 16), 128 if q.is_cpu else 1024)
     head_step = min(kv_heads, max(budget // row_step, 1))
     batch_step = max(budget // (row_step * kv_heads), 1)
@@ -195,7 +230,7 @@ def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[Block, tup
 def _scores(q: Tensor, k: Tensor, block: Block, pattern: Pattern) -> Tensor:
     scores = _times(q * pattern.scale, k.mT)
     if pattern.bias:
-        scores += pattern.bias.values(block)
+        scores += pattern.bias(block)
     if pattern.hidden:
         scores.masked_fill_(pattern.hidden(block), -math.inf)
     # Only the columns at either end can lie outside the band.

@@ -1,17 +1,16 @@
-"""The gated delta rule, a linear attention whose state is a matrix for each head.
+"""The gated delta rule, a linear attention whose state is a matrix for each head."""
 
-For each token: S = S * exp(g), then S += beta * (v - S k) k^T, and the result is scale * S q.
-"""
-
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, variants
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import OnCopies
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention import sequence as core
+from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.npu import spans
+from torch_npu._ops.npu.attention import layouts
 
 _CHUNK = 64
 _RECURRENT = (
@@ -21,65 +20,104 @@ _RECURRENT = (
 )
 
 
-def _prepare(
-    given: dict[str, Any], state_name: str, heads_limit: int, size_limit: int
-) -> list[Tensor]:
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    beta: Tensor
+    scale: float
+    state: Tensor
+    actual_seq_lengths: Tensor
+    g: Tensor | None
+    gk: Tensor | None = None
+    ssm_state_indices: Tensor | None = None
+    num_accepted_tokens: Tensor | None = None
+
+    def sequences(self) -> list[slice]:
+        lengths = self.actual_seq_lengths.tolist()
+        return spans.packed("actual_seq_lengths", lengths, len(self.query), totals=False)
+
+
+def _prepare(call: Call, heads_limit: int, size_limit: int) -> list[Tensor]:
     """Check what both operators take. Return q, k, v, beta and g, with a head for each value's."""
-    for name in ("beta", "scale", "actual_seq_lengths", state_name):
-        checks.require(given[name] is not None, f"{name} is required.")
-    query, key, value, beta, g = (given[name] for name in ("query", "key", "value", "beta", "g"))
+    query, key, value, beta, g = call.query, call.key, call.value, call.beta, call.g
+    lengths, state = call.actual_seq_lengths, call.state
+    needed = {"beta": beta, "scale": call.scale, "actual_seq_lengths": lengths, "state": state}
+    for name, given in needed.items():  # the schemas make them optional
+        checks.require(given is not None, f"{name} is required.")
     checks.require_rank("query", query, 3)
     tokens, key_heads, key_size = query.shape
     checks.require_shape("key", key, query.shape)
     checks.require_shape("value", value, (tokens, None, None))
     _, heads, value_size = value.shape
     checks.require(query.numel() and value.numel(), "query and value must not be empty.")
-    core.check_heads(("the number of value's heads", heads), ("that of key's", key_heads))
+    layouts.count_kv_heads(("the number of value's heads", heads), ("that of key's", key_heads))
     checks.require_shape("beta", beta, (tokens, heads))
     checks.require_shape("g", g, (tokens, heads))
-    checks.require_shape(state_name, given[state_name], (None, heads, value_size, key_size))
-    checks.require_rank("actual_seq_lengths", given["actual_seq_lengths"], 1)
-    halves = ("query", "key", "value", "beta", state_name)
-    checks.limit_dtype([torch.bfloat16], **{name: given[name] for name in halves})
+    checks.require_shape("state", state, (None, heads, value_size, key_size))
+    checks.require_rank("actual_seq_lengths", lengths, 1)
+    checks.limit_dtype([torch.bfloat16], query=query, key=key, value=value, beta=beta, state=state)
     checks.limit_dtype([torch.float32], g=g)
-    checks.limit_dtype([torch.int32], actual_seq_lengths=given["actual_seq_lengths"])
+    checks.limit_dtype([torch.int32], actual_seq_lengths=lengths)
     checks.limit_range("the number of value's heads", heads, 1, heads_limit)
     checks.limit_range("the last size of key", key_size, 1, size_limit)
     checks.limit_range("the last size of value", value_size, 1, size_limit)
     query, key = (wide(x).repeat_interleave(heads // key_heads, 1) for x in (query, key))
-    beta = wide(beta)
-    return [
-        query * given["scale"],
-        key,
-        wide(value),
-        beta,
-        torch.zeros_like(beta) if g is None else g,
-    ]
+    g = torch.zeros_like(wide(beta)) if g is None else g
+    return [query * call.scale, key, wide(value), wide(beta), g]
 
 
-def _spans(given: dict[str, Any]) -> list[slice]:
-    lengths = given["actual_seq_lengths"].tolist()
-    return core.spans("actual_seq_lengths", lengths, len(given["query"]))
+@operator(
+    f"npu_recurrent_gated_delta_rule_functional{_RECURRENT.format('Tensor')} -> (Tensor, Tensor)",
+    A2_A3,
+    form=OnCopies("state"),
+)
+@operator(f"npu_recurrent_gated_delta_rule{_RECURRENT.format('Tensor(a!)')} -> Tensor", A2_A3)
+def recurrent(call: Call) -> Tensor:
+    """The gated delta rule for decoding. It keeps the state after each token, for draft tokens.
 
+        S = S * exp(g + gk)
+        S = S + beta * (value - S @ key) @ key^T
+        out = scale * S @ query
 
-@operator(f"npu_recurrent_gated_delta_rule{_RECURRENT.format('Tensor(a!)')} -> Tensor")
-def recurrent(**given: Any) -> Tensor:
-    query, key, value, beta, g = _prepare(given, "state", heads_limit=256, size_limit=512)
-    states, slots, gk = given["state"], given["ssm_state_indices"], given["gk"]
-    accepted = given["num_accepted_tokens"]
-    checks.require(slots is not None, "ssm_state_indices is required.")
+    Args:
+        query, key: bfloat16 (T, Nk, Dk), with up to 256 heads, up to 512 wide.
+        value: bfloat16 (T, Nv, Dv), with a multiple of their heads.
+        state: bfloat16 (slots, Nv, Dv, Dk). It is updated.
+        beta, scale: bfloat16 (T, Nv), and a number. Both are required.
+        actual_seq_lengths: int32 lengths, up to 8.
+        ssm_state_indices: int32 (T), the slot that gets the state after each token.
+        num_accepted_tokens: int32. With n, a sequence starts from the slot of its nth token. It
+            is 1 by default.
+        g, gk: float32 (T, Nv) and (T, Nv, Dk). None means zeros.
+
+    Returns:
+        out, like value.
+
+    Evidence: op-plugin's torch_npu-npu_recurrent_gated_delta_rule.md.
+    """
+    query, key, value, beta, g = _prepare(call, heads_limit=256, size_limit=512)
+    states, slots, gk, accepted = (
+        call.state,
+        call.ssm_state_indices,
+        call.gk,
+        call.num_accepted_tokens,
+    )
+    if slots is None:
+        checks.refuse("ssm_state_indices is required.")
     checks.require_shape("ssm_state_indices", slots, query.shape[:1])
-    checks.require_shape("num_accepted_tokens", accepted, given["actual_seq_lengths"].shape)
+    checks.require_shape("num_accepted_tokens", accepted, call.actual_seq_lengths.shape)
     checks.require_shape("gk", gk, query.shape)
     checks.limit_dtype([torch.int32], ssm_state_indices=slots, num_accepted_tokens=accepted)
     checks.limit_dtype([torch.float32], gk=gk)
-    result = torch.zeros_like(given["value"])
+    result = torch.zeros_like(call.value)
     if not checks.has_values(result):
         return result
 
     decay = (g[..., None] if gk is None else g[..., None] + gk).exp()
-    for i, span in enumerate(_spans(given)):
-        length = core.size(span)
+    for i, span in enumerate(call.sequences()):
+        length = spans.size(span)
         if length == 0:
             continue
         checks.limit_range("a length in actual_seq_lengths", length, 1, 8)
@@ -97,23 +135,37 @@ def recurrent(**given: Any) -> Tensor:
     return result
 
 
-operator(
-    f"npu_recurrent_gated_delta_rule_functional{_RECURRENT.format('Tensor')} -> (Tensor, Tensor)"
-)(variants.on_copies(recurrent, "state"))
-
-
 @operator(
     "npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, Tensor? beta=None, "
     "Tensor? initial_state=None, Tensor? actual_seq_lengths=None, float? scale=None, "
-    "Tensor? g=None) -> (Tensor, Tensor)"
+    "Tensor? g=None) -> (Tensor, Tensor)",
+    A2_A3,
+    aliases={"initial_state": "state"},
 )
-def chunked(**given: Any) -> tuple[Tensor, Tensor]:
-    inputs = _prepare(given, "initial_state", heads_limit=64, size_limit=128)
-    states, result = given["initial_state"].clone(), torch.zeros_like(given["value"])
-    checks.require_shape("actual_seq_lengths", given["actual_seq_lengths"], states.shape[:1])
+def chunked(call: Call) -> tuple[Tensor, Tensor]:
+    """The gated delta rule for prompts.
+
+        S = S * exp(g)
+        S = S + beta * (value - S @ key) @ key^T
+        out = scale * S @ query
+
+    Args:
+        query, key, value, beta, scale, g: as in `npu_recurrent_gated_delta_rule`, with up to 64
+            heads, up to 128 wide.
+        initial_state: bfloat16 (B, Nv, Dv, Dk). It is required.
+        actual_seq_lengths: an int32 length for each of the B sequences.
+
+    Returns:
+        out, like value, and each sequence's final state.
+
+    Evidence: op-plugin's torch_npu-npu_chunk_gated_delta_rule.md.
+    """
+    inputs = _prepare(call, heads_limit=64, size_limit=128)
+    states, result = call.state.clone(), torch.zeros_like(call.value)
+    checks.require_shape("actual_seq_lengths", call.actual_seq_lengths, states.shape[:1])
     if not checks.has_values(result):
         return result, states
-    for i, span in enumerate(_spans(given)):
+    for i, span in enumerate(call.sequences()):
         state = wide(states[i])
         for first in range(span.start, span.stop, _CHUNK):
             chunk = slice(first, min(first + _CHUNK, span.stop))

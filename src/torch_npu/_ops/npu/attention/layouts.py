@@ -4,15 +4,20 @@ In a layout's name, B is the batch, N the head, S the position and D the width. 
 and T is the positions of all sequences, one after another.
 """
 
-import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.npu import spans
+from torch_npu._ops.npu.attention import core
+from torch_npu._ops.npu.cache import pages
 
 COPIES = 8  # the chip repeats each softmax statistic to fill 32 bytes
+Lengths = tuple[str, Sequence[int] | None]  # an argument's name and value
 
 
 class Span(NamedTuple):
@@ -24,7 +29,7 @@ class Span(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
+        return spans.size(self.rows), spans.size(self.columns)
 
     def queries(self, x: Tensor) -> Tensor:
         return x[self.batches, :, self.rows]
@@ -32,22 +37,34 @@ class Span(NamedTuple):
     def keys(self, x: Tensor) -> Tensor:
         return x[self.batches, :, self.columns]
 
+    def part_of(self, name: str, table: Tensor) -> core.Term:
+        """From a mask or a bias of shape (batch or 1, heads or 1, queries, keys)."""
+        checks.require(
+            table.shape[2] >= self.rows.stop and table.shape[3] >= self.columns.stop,
+            f"{name} covers {table.shape[2]} queries and {table.shape[3]} keys, but it must cover "
+            f"{self.rows.stop} and {self.columns.stop}.",
+        )
+        batches = self.batches if len(table) > 1 else slice(None)
+        return core.table(table[batches, :, self.rows, self.columns])
+
 
 def by_head(name: str, x: Tensor, layout: str, heads: int = 0) -> Tensor:
-    """`heads` is needed for the layouts with an H."""
-    checks.require(
-        x.dim() == len(layout),
-        f"{name} has shape {tuple(x.shape)}, but layout {layout} has {len(layout)} dimensions.",
-    )
-    if "H" in layout:
-        checks.require(
-            heads > 0 and x.shape[2] % heads == 0,
-            f"{name} has shape {tuple(x.shape)}, but its last size must divide into {heads} heads.",
+    """`heads` is needed for the layouts with an H. Those with no B get a batch of one."""
+    if x.dim() != len(layout):
+        checks.refuse(
+            f"{name} has shape {tuple(x.shape)}, but layout {layout} has {len(layout)} dimensions."
         )
-        x, layout = x.unflatten(2, (heads, x.shape[2] // heads)), layout.replace("H", "ND")
-    if "T" in layout:
-        x, layout = x[None], "B" + layout.replace("T", "S")
-    return x.permute([layout.index(axis) for axis in "BNSD"])
+    if "H" in layout:
+        fits = heads > 0 and x.shape[-1] % heads == 0
+    else:
+        fits = heads in (0, x.shape[layout.index("N")])
+    if not fits:
+        checks.refuse(
+            f"{name} has shape {tuple(x.shape)}, which is not {layout} with {heads} heads."
+        )
+    if "H" in layout:
+        x = x.unflatten(-1, (heads, x.shape[-1] // heads))
+    return (x if "B" in layout else x[None]).permute([_axes(layout).index(a) for a in "BNSD"])
 
 
 def all_by_head(layout: str, **tensors: Tensor) -> list[Tensor]:
@@ -56,14 +73,40 @@ def all_by_head(layout: str, **tensors: Tensor) -> list[Tensor]:
 
 def from_heads(x: Tensor, layout: str) -> Tensor:
     """The inverse of `by_head`."""
-    axes = layout.replace("H", "ND").replace("T", "BS")
-    return x.permute(["BNSD".index(axis) for axis in axes]).reshape(shape_in(layout, x.shape))
+    return x.permute(["BNSD".index(a) for a in _axes(layout)]).reshape(shape_in(layout, x.shape))
 
 
 def shape_in(layout: str, sizes: Sequence[int]) -> list[int]:
     """The shape that `from_heads` gives."""
     b, n, s, d = sizes
     return [{"B": b, "N": n, "S": s, "T": s, "D": d, "H": n * d}[axis] for axis in layout]
+
+
+def _axes(layout: str) -> str:
+    return ("" if "B" in layout else "B") + layout.replace("H", "ND").replace("T", "S")
+
+
+def from_pages(
+    cache: Tensor, blocks: Tensor, length: int, heads: int, table_name: str = "block_table"
+) -> Tensor:
+    """One sequence of a paged cache, by head, given its row of the table."""
+    return by_head("a cache", pages.read(cache, blocks, length, table_name), "TH", heads)
+
+
+def with_rope(main: Tensor, rope: Tensor | None) -> Tensor:
+    """The rotary part of a query or a key only adds to its width."""
+    return main if rope is None else torch.cat([main, rope], -1)
+
+
+def count_kv_heads(heads: tuple[str, int], kv_heads: tuple[str, int]) -> int:
+    """Take (name, count) pairs. Return the number of key heads, for which 0 means all."""
+    (name, count), (kv_name, kv_count) = heads, kv_heads
+    checks.require(count > 0, f"{name} is {count}, but it must be positive.")
+    checks.require(
+        kv_count >= 0 and count % (kv_count or count) == 0,
+        f"{kv_name} is {kv_count}, but it must divide {name}, which is {count}.",
+    )
+    return kv_count or count
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -80,45 +123,51 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def sequences(name: str, ends: Sequence[int] | None, tokens: int) -> list[slice]:
-    """From running totals of lengths. Zeros at the end stand for sequences that are left out."""
-    checks.require(ends, f"{name} is required in layout TND.")
-    assert ends is not None
-    totals = list(itertools.accumulate(ends, max))
-    used = len(list(itertools.dropwhile(lambda end: end == 0, reversed(ends))))
-    checks.require(
-        list(ends[:used]) == totals[:used] and ends[0] >= 0 and totals[-1] <= tokens,
-        f"{name} is {list(ends)}, but it must hold running totals of lengths, up to {tokens}.",
+    """Those of layout TND, from running totals. Zeros at the end stand for empty sequences."""
+    if not ends:
+        checks.refuse(f"{name} is required in layout TND.")
+    used = max((i + 1 for i, end in enumerate(ends) if end), default=1)
+    return spans.packed(
+        name, [*ends[:used], *[ends[used - 1]] * (len(ends) - used)], tokens, totals=True
     )
-    return [slice(start, end) for start, end in itertools.pairwise([0, *totals])]
 
 
-def packed_spans(q: Tensor, k: Tensor, **ends: Sequence[int] | None) -> list[Span]:
-    """A span for each sequence in layout TND. `ends` are the queries' and the keys', by name."""
-    (q_name, q_ends), (k_name, k_ends) = ends.items()
-    rows, columns = sequences(q_name, q_ends, q.shape[2]), sequences(k_name, k_ends, k.shape[2])
-    checks.require(len(rows) == len(columns), f"{q_name} and {k_name} must be equally long.")
-    return [Span(slice(0, 1), *pair) for pair in zip(rows, columns, strict=True)]
+def find_spans(
+    q: Tensor, k: Tensor | None, packed: bool, queries: Lengths, keys: Lengths
+) -> list[Span]:
+    """A span for each sequence. `k` is None if the keys are paged, and then `keys` are lengths.
 
-
-def padded_spans(q: Tensor, k: Tensor, **lengths: Sequence[int] | None) -> list[Span]:
-    """A span for each batch. `lengths` are the queries' and the keys', and None means full."""
-    used = []
-    for (name, given), x in zip(lengths.items(), (q, k), strict=True):
-        checks.require(
-            not given or (len(given) == len(x) and all(0 <= n <= x.shape[2] for n in given)),
-            f"{name} is {given}, but it must hold {len(x)} lengths from 0 to {x.shape[2]}.",
-        )
-        used.append([slice(0, length) for length in given or [x.shape[2]] * len(x)])
-    return [Span(slice(b, b + 1), *pair) for b, pair in enumerate(zip(*used, strict=True))]
-
-
-def statistics_of(span: Span, statistics: Tensor, heads_first: bool = True) -> Tensor:
-    """A span's view of softmax statistics, which are (B, N, S, 8) or a contiguous (T, N, 8).
-
-    Despite the second shape, the chip by default stores each sequence's part as (N, S, 8).
+    If `packed`, the lengths are running totals. Otherwise None stands for full rows.
     """
-    if statistics.dim() == 4:
-        return span.queries(statistics)
-    part = statistics[None, span.rows]
-    _, rows, heads, copies = part.shape
-    return part.view(1, heads, rows, copies) if heads_first else part.transpose(1, 2)
+
+    def find(x: Tensor, name: str, given: Sequence[int] | None) -> list[slice]:
+        if packed:
+            return sequences(name, given, x.shape[2])
+        return spans.padded(name, given or [x.shape[2]] * x.shape[0], x.shape[0], x.shape[2])
+
+    rows = find(q, *queries)
+    if k is None:
+        return paired(rows, spans.padded(keys[0], keys[1] or (), len(rows), math.inf), packed)
+    columns = find(k, *keys)
+    checks.require(len(rows) == len(columns), f"{queries[0]} and {keys[0]} must be equally long.")
+    return paired(rows, columns, packed)
+
+
+def paired(rows: Sequence[slice], columns: Sequence[slice], packed: bool) -> list[Span]:
+    pairs = enumerate(zip(rows, columns, strict=True))
+    return [Span(slice(0, 1) if packed else slice(b, b + 1), *pair) for b, pair in pairs]
+
+
+def stored_order(x: Tensor, runs: Sequence[slice]) -> Tensor:
+    """Softmax statistics are shaped (T, N, 8), but the chip stores each sequence's as (N, S, 8).
+
+    For each stored row, this gives its place among the first two dimensions of the TND tensor `x`.
+    """
+    order = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+    for run in runs:
+        order[run] = order[run].T.clone(memory_format=torch.contiguous_format).view_as(order[run])
+    return order.flatten()
+
+
+def reordered(x: Tensor, order: Tensor) -> Tensor:
+    return x.flatten(0, 1)[order].view(x.shape)

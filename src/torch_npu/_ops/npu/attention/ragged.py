@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide, wide_dtype
+from torch_npu._ops.define.precision import wide_dtype
 from torch_npu._ops.npu.attention import core
 from torch_npu._ops.npu.attention.layouts import Span
 
@@ -14,30 +15,35 @@ Parts = Iterable[tuple[Span, core.Pattern]]  # not read while shapes are inferre
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, parts: Parts) -> core.Result:
-    """Wide results, which are zero outside the spans."""
-    widths = v.shape[3], 1, 1
-    whole = core.Result(*(q.new_zeros(*q.shape[:3], n, dtype=wide_dtype(q)) for n in widths))
-    for span, pattern in parts if checks.has_values(q) else ():
-        result = core.forward(*operands(span, q, k, v), pattern)
-        for target, part in zip(whole, result, strict=True):
+    """`out` has the query's dtype. All three results are zero outside the spans."""
+    sequences = ((span, span.keys(k), span.keys(v), pattern) for span, pattern in parts)
+    return each(q, sequences, v.shape[3], q.dtype)
+
+
+def each(
+    q: Tensor, sequences: Iterable[tuple[Span, Tensor, Tensor, core.Pattern]], width: int,
+    dtype: torch.dtype,
+) -> core.Result:  # fmt: skip
+    """`forward` for sequences that bring their own keys and values, as from a paged cache."""
+    statistics = (q.new_zeros(*q.shape[:3], 1, dtype=wide_dtype(q)) for _ in range(2))
+    whole = core.Result(q.new_zeros(*q.shape[:3], width, dtype=dtype), *statistics)
+    for span, k, v, pattern in sequences if checks.has_values(q) else ():
+        for target, part in zip(whole, core.forward(span.queries(q), k, v, pattern), strict=True):
             span.queries(target).copy_(part)
     return whole
 
 
 def backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, whole: core.Result, parts: Parts
-) -> list[Tensor]:
-    """The gradients of q, k and v, in their dtypes."""
-    grads = [tensor.new_zeros(tensor.shape) for tensor in (q, k, v)]
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, whole: core.Result, parts: Parts,
+    dsink: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """The gradients of q, k and v, in their dtypes. That of a sink is added to `dsink`."""
+    dq, dk, dv = map(torch.zeros_like, (q, k, v))
     for span, pattern in parts if checks.has_values(q) else ():
-        result = core.Result(*(wide(span.queries(tensor)) for tensor in whole))
-        found = core.backward(wide(span.queries(dout)), *operands(span, q, k, v), result, pattern)
-        for place, grad, part in zip(
-            (span.queries, span.keys, span.keys), grads, found, strict=True
-        ):
-            place(grad).copy_(part)
-    return grads
-
-
-def operands(span: Span, q: Tensor, k: Tensor, v: Tensor) -> Operands:
-    return wide(span.queries(q)), wide(span.keys(k)), wide(span.keys(v))
+        seed, result = span.queries(dout), core.Result(*map(span.queries, whole))
+        found = core.backward(seed, span.queries(q), span.keys(k), span.keys(v), result, pattern)
+        for grad, part in zip((span.queries(dq), span.keys(dk), span.keys(dv)), found, strict=True):
+            grad.copy_(part)
+        if dsink is not None and pattern.sink is not None:
+            dsink += core.sink_gradient(seed, result, pattern.sink)
+    return [dq, dk, dv]

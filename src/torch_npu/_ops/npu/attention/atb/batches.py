@@ -5,51 +5,48 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, variants
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.npu.attention import sequence as core
+from torch_npu._ops.define import checks, forms
+from torch_npu._ops.define.precision import wide_dtype
+from torch_npu._ops.npu import spans
+from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
+from torch_npu._ops.npu.attention.layouts import Span
+from torch_npu._ops.npu.attention.sparse_modes import Mode
 from torch_npu._ops.npu.cache import pages
 
-# From a sequence's number and its counts of queries and keys.
-Masking = Callable[[int, int, int], core.Visibility]
-Keys = Iterable[tuple[Tensor, Tensor]]  # each sequence's keys and values
+# From a sequence's place. The span's batch is its number, and the columns start at 0.
+Masking = Callable[[Span], core.Pattern]
+Keys = Iterable[Sequence[Tensor]]  # each sequence's keys and values, by head
+Lengths = Tensor | Sequence[int]
 
 NORM, ALIBI, NORM_COMPRESS, ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT = range(1, 6)
 ALIBI_BY_HEAD = "a compressed ALiBi mask of shape (heads, length, 128)"
 
 
-def unmasked(number: int, queries: int, keys: int) -> core.Visibility:
-    return core.EVERYTHING
+def unmasked(span: Span) -> core.Pattern:
+    return core.Pattern()
 
 
-def causal(number: int, queries: int, keys: int) -> core.Visibility:
-    return core.causal(queries, keys)
+def causal(span: Span) -> core.Pattern:
+    return sparse_modes.pattern(Mode.BOTTOM_RIGHT_CAUSAL, span)
 
 
 def attend(
-    query: Tensor,
-    lengths: tuple[str, Sequence[int] | None],
-    keys: Keys,
-    value_size: int,
-    scale: float,
-    masking: Masking = unmasked,
-) -> tuple[Tensor, Tensor]:
-    """The unrounded result and log-sum-exp. Without lengths, each sequence has one query."""
-    tokens, heads, _ = query.shape
-    query = wide(query)
-    result = query.new_zeros(tokens, heads, value_size)
-    lse = query.new_full((tokens, heads), -torch.inf)
-    if not checks.has_values(query):
-        return result, lse
-    name, counts = lengths
-    spans = core.spans(name, [1] * tokens if counts is None else counts, tokens)
-    for number, (span, (key, value)) in enumerate(zip(spans, keys, strict=True)):
-        visibility = masking(number, core.size(span), len(key))
-        result[span], lse[span] = core.attend(query[span], key, value, scale, visibility)
-    return result, lse
+    q: Tensor, counts: layouts.Lengths, keys: Keys, width: int, scale: float, masking: Masking
+) -> core.Result:
+    """The unrounded result, by head. Without counts, each sequence has one query."""
+
+    def sequences() -> Iterator[tuple[Span, Tensor, Tensor, core.Pattern]]:
+        (name, given), tokens = counts, q.shape[2]
+        runs = spans.packed(name, [1] * tokens if given is None else given, tokens, totals=False)
+        for number, (rows, (k, v)) in enumerate(zip(runs, keys, strict=True)):
+            span = Span(slice(0, 1), rows, slice(0, k.shape[2]))
+            pattern = masking(span._replace(batches=slice(number, number + 1)))
+            yield span, k, v, pattern._replace(scale=scale)
+
+    return ragged.each(q, sequences(), width, wide_dtype(q))
 
 
-def lengths_of(name: str, lengths: Tensor | Sequence[int], batch: int | None = None) -> list[int]:
+def lengths_of(name: str, lengths: Lengths, batch: int | None = None) -> list[int]:
     """Lengths come as a list or as an int32 tensor, usually on the CPU. Fake ones read as 0."""
     if isinstance(lengths, Tensor):
         checks.require_rank(name, lengths, 1)
@@ -63,89 +60,78 @@ def lengths_of(name: str, lengths: Tensor | Sequence[int], batch: int | None = N
 
 
 def by_head(name: str, tensor: Tensor, heads: int) -> Tensor:
-    """(tokens, heads, size), which may come as (tokens, heads * size)."""
-    if tensor.dim() == 2 and tensor.shape[1] % heads == 0:
-        return tensor.unflatten(1, (heads, tensor.shape[1] // heads))
-    checks.require_shape(name, tensor, (None, heads, None))
-    return tensor
+    """From (tokens, heads, size) or (tokens, heads * size)."""
+    return layouts.by_head(name, tensor, "TH" if tensor.dim() == 2 else "TND", heads)
 
 
-def cache_pages(name: str, cache: Tensor, heads: int) -> Tensor:
-    """A cache is (blocks, block size, heads, size), the same with heads merged, or in NZ order."""
-    checks.require_rank(name, cache, 3, 4)
-    lanes = 32 // cache.itemsize
-    if cache.dim() == 4 and cache.shape[2] != heads and cache.shape[3] == lanes:
-        cache = pages.tokens_first(cache)
-    elif cache.dim() == 4:
-        checks.require_shape(name, cache, (None, None, heads, None))
-    checks.require(
-        pages.token_width(cache) % heads == 0, f"{name} cannot be split into {heads} heads."
-    )
-    return cache
+def packed(name: str, lengths: Sequence[int], k: Tensor, v: Tensor) -> Keys:
+    for run in spans.packed(name, lengths, k.shape[2], totals=False):
+        yield k[:, :, run], v[:, :, run]
 
 
 def paged(
     caches: Sequence[Tensor], heads: int, table: tuple[str, Tensor], lengths: Sequence[int]
-) -> Iterator[list[Tensor]]:
-    """Each sequence's (tokens, heads, size) from each of the caches' pages."""
+) -> Keys:
+    """Each sequence's part of each of the caches' pages."""
     pages.check_table(*table, len(lengths))
     checks.require(
         all(cache.shape[:2] == caches[0].shape[:2] for cache in caches),
         "the caches must have the same number and size of blocks.",
     )
     return (
-        [pages.read(c, table[1][i], length, table[0]).unflatten(1, (heads, -1)) for c in caches]
+        [layouts.from_pages(cache, table[1][i], length, heads, table[0]) for cache in caches]
         for i, length in enumerate(lengths)
     )
 
 
-def head_size(cache: Tensor, heads: int) -> int:
-    return pages.token_width(cache) // heads
-
-
-def require_query_size(query: Tensor, name: str, size: int) -> None:
+def require_query_size(q: Tensor, name: str, size: int) -> None:
     checks.require(
-        query.shape[-1] == size,
-        f"{name} has heads of size {size}, but query has {query.shape[-1]}.",
+        q.shape[3] == size, f"{name} has heads of size {size}, but query has {q.shape[3]}."
     )
 
 
-def fill(name: str, out: Tensor, result: Tensor, dtype: torch.dtype) -> Tensor:
-    variants.fill(name, out, (result.flatten(1) if out.dim() == 2 else result).to(dtype))
+def fill(out: Tensor, result: Tensor, dtype: torch.dtype) -> Tensor:
+    forms.fill("out", out, layouts.from_heads(result, "TH" if out.dim() == 2 else "TND").to(dtype))
     return out
 
 
-def bias(part: Tensor, queries: int, keys: int) -> core.Visibility:
-    """`part` is a sequence's piece of a mask, and broadcasts over heads."""
-    checks.require(
-        part.shape[-2] >= queries and part.shape[-1] >= keys,
-        f"mask covers {part.shape[-2]} queries and {part.shape[-1]} keys of a sequence that has "
-        f"{queries} and {keys}.",
-    )
-    return core.Visibility(terms=[core.term(part)])
+def added(mask: Tensor, rows_are_packed: bool = False) -> Masking:
+    """`mask` is (batch or 1, heads or 1, queries, keys), or lacks the first of those."""
+    table = mask[(None,) * (4 - mask.dim())]
+
+    def masking(span: Span) -> core.Pattern:
+        window = span if rows_are_packed else span._replace(rows=slice(0, span.size[0]))
+        term = window.part_of("mask", table)
+        return core.Pattern(hidden=term) if mask.dtype == torch.bool else core.Pattern(bias=term)
+
+    return masking
 
 
 def compressed(kind: int, mask: Tensor | None, slopes: Tensor | None, heads: int) -> Masking:
     """The chip tiles a small mask over all the scores. Here the pattern is computed."""
-    checks.require(mask is not None, f"mask_type {kind} needs mask.")
-    assert mask is not None
+    if mask is None:
+        checks.refuse(f"mask_type {kind} needs mask.")
     if kind == NORM_COMPRESS:
         checks.require(slopes is None, "slopes is only for the compressed ALiBi masks.")
-        core.check_triangle("mask", mask)
+        sparse_modes.check_compressed("mask", mask)
         return causal
     if mask.dim() == 3:
         checks.absent(ALIBI_BY_HEAD)
-    checks.require_shape("mask", mask, (256, 256))
-    checks.require(slopes is not None, f"mask_type {kind} needs slopes.")
-    assert slopes is not None
+    checks.require_rank("mask", mask, 2)
+    if slopes is None:
+        checks.refuse(f"mask_type {kind} needs slopes.")
     checks.require_shape("slopes", slopes, (heads,))
-    checks.limit_dtype([torch.float32], slopes=slopes)
 
-    def masking(number: int, queries: int, keys: int) -> core.Visibility:
-        def alibi(rows: slice, columns: slice) -> Tensor:
-            behind = (keys - queries - core.distances(rows, columns, slopes.device)).clamp(min=0)
-            return slopes[:, None, None] * (behind if kind == ALIBI_COMPRESS else behind.sqrt())
+    def masking(span: Span) -> core.Pattern:
+        pattern = causal(span)
 
-        return core.causal(queries, keys, alibi)
+        def alibi(block: core.Block) -> Tensor:
+            i, j = block.positions(slopes.device)
+            behind = (i + pattern.after - j).clamp(min=0).to(wide_dtype(slopes))
+            return slopes[block.heads, None, None] * (
+                behind if kind == ALIBI_COMPRESS else behind.sqrt()
+            )
+
+        return pattern._replace(bias=alibi)
 
     return masking

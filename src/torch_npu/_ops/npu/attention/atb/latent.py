@@ -1,14 +1,16 @@
 """ATB's multi-head latent attention, whose queries and keys come with separate rope parts."""
 
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, variants
+from torch_npu._ops.define import checks, forms
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention import sequence as core
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.npu.attention import core, layouts, sparse_modes
 from torch_npu._ops.npu.attention.atb import batches
 from torch_npu._ops.npu.cache.latent import CACHE_MODES, latent_pages
 
@@ -22,10 +24,43 @@ _MLA_OPTIONS = (
 )
 _WITH_LSE = f"{_MLA}, bool return_lse, {_MLA_OPTIONS}"
 _NAME = "atb::npu_multi_head_latent_attention"
+_RING = (
+    "Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask, "
+    "Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, "
+    "float qk_scale=1, str? kernel_type=None, str? mask_type=None, str? input_layout=None, "
+    "str? calc_type=None"
+)
 
 
-def _masking(given: dict[str, Any]) -> batches.Masking:
-    mask, kind, counts = given["mask"], given["mask_type"], given["qseqlen"]
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    q_nope: Tensor
+    q_rope: Tensor
+    ctkv: Tensor
+    k_rope: Tensor
+    block_tables: Tensor
+    context_lens: list[int]
+    q_headnum: int
+    qk_scale: float
+    kv_headnum: int
+    mask: Tensor | None
+    qseqlen: list[int] | None
+    qk_descale: Tensor | None
+    pv_descale: Tensor | None
+    mask_type: str | None
+    calc_type: str | None
+    cache_mode: str | None
+    return_lse: bool | None = None  # None in the forms that have one result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Into(Call):
+    output: Tensor
+    lse: Tensor
+
+
+def _masking(call: Call) -> batches.Masking:
+    mask, kind = call.mask, call.mask_type
     checks.require_choice(
         "mask_type", kind, (None, "undefined", "mask_type_spec", "mask_type_free")
     )
@@ -33,157 +68,212 @@ def _masking(given: dict[str, Any]) -> batches.Masking:
         (mask is None) == (kind in (None, "undefined")), "mask and mask_type go together."
     )
     checks.require(
-        (counts is not None) == (given["calc_type"] == "calc_type_spec"),
+        (call.qseqlen is not None) == (call.calc_type == "calc_type_spec"),
         "qseqlen and calc_type 'calc_type_spec' go together.",
     )
-    if kind != "mask_type_spec":
+    if mask is None or kind == "mask_type_free":
         return batches.unmasked if mask is None else batches.causal
     checks.require_rank("mask", mask, 2)
-    return lambda number, *sizes: batches.bias(
-        mask[number if counts is None else sum(counts[:number]) :], *sizes
-    )
+    return batches.added(mask, rows_are_packed=True)
 
 
-@operator(f"{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)")
-def latent_attention_with_lse(
-    *, q_nope: Tensor, q_rope: Tensor, q_headnum: int, **given: Any
-) -> tuple[Tensor, Tensor | None]:
-    mode, counts = given["cache_mode"], given["qseqlen"]
+def _attend(call: Call, lse_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    q_nope, q_rope, mode, counts = call.q_nope, call.q_rope, call.cache_mode, call.qseqlen
     kinds = (None, "calc_type_undefined", "calc_type_spec", "calc_type_ring")
-    checks.require_choice("calc_type", given["calc_type"], kinds)
+    checks.require_choice("calc_type", call.calc_type, kinds)
     checks.require_choice("cache_mode", mode, CACHE_MODES)
-    checks.require_choice("kv_headnum", given["kv_headnum"], [1])
-    checks.require_shape("q_nope", q_nope, (None, q_headnum, None))
+    checks.require_choice("kv_headnum", call.kv_headnum, [1])
+    checks.require_shape("q_nope", q_nope, (None, call.q_headnum, None))
     checks.require_shape("q_rope", q_rope, (*q_nope.shape[:2], None))
-    latent = latent_pages("ctkv", given["ctkv"], mode, q_nope.shape[2])
-    rope = latent_pages("k_rope", given["k_rope"], mode, q_rope.shape[2])
+    latent = latent_pages("ctkv", call.ctkv, mode, q_nope.shape[2])
+    rope = latent_pages("k_rope", call.k_rope, mode, q_rope.shape[2])
     quantised = mode == "int8_nzcache"
-    for name in ("qk_descale", "pv_descale"):
+    for name, scale in ("qk_descale", call.qk_descale), ("pv_descale", call.pv_descale):
         checks.require(
-            (given[name] is not None) == quantised, f"{name} goes with cache_mode 'int8_nzcache'."
+            (scale is not None) == quantised, f"{name} goes with cache_mode 'int8_nzcache'."
         )
-        checks.require_shape(name, given[name], (q_headnum,))
-        checks.limit_dtype([torch.float32], **{name: given[name]})
-    checks.limit_same_dtype(checks.HALVES, q_rope=q_rope, k_rope=rope, mask=given["mask"])
+        checks.require_shape(name, scale, (call.q_headnum,))
+    checks.limit_same_dtype(checks.HALVES, q_rope=q_rope, k_rope=rope, mask=call.mask)
     checks.limit_dtype([torch.int8 if quantised else q_rope.dtype], q_nope=q_nope, ctkv=latent)
-    checks.limit_choice("the last size of q_nope", q_nope.shape[2], [512])
-    checks.limit_choice("the last size of q_rope", q_rope.shape[2], [64])
-    checks.limit_range("the block size", latent.shape[1], 1, 128)
     batch = q_nope.shape[0] if counts is None else len(counts)
-    lengths = batches.lengths_of("context_lens", given["context_lens"], batch)
-    checks.limit_range("the length of context_lens", len(lengths), 0, 8192)
+    lengths = batches.lengths_of("context_lens", call.context_lens, batch)
 
-    query = q_nope * given["qk_descale"][:, None] if quantised else wide(q_nope)
-    parts = batches.paged([latent, rope], 1, ("block_tables", given["block_tables"]), lengths)
-    keys = ((torch.cat([wide(main), wide(tail)], -1), main) for main, tail in parts)
-    result, lse = batches.attend(
-        torch.cat([query, wide(q_rope)], -1), ("qseqlen", counts), keys, q_nope.shape[2],
-        given["qk_scale"], _masking(given),
-    )  # fmt: skip
-    if quantised:
-        result = result * given["pv_descale"][:, None]
-    wanted = given["return_lse"] and given["calc_type"] == "calc_type_ring"
-    lse_dtype = given.get("lse_dtype", q_rope.dtype)
-    return result.to(q_rope.dtype), lse[..., None].to(lse_dtype) if wanted else None
+    query = q_nope if call.qk_descale is None else q_nope * wide(call.qk_descale)[:, None]
+    q = layouts.by_head("q_nope", layouts.with_rope(query, q_rope), "TND")
+    parts = batches.paged([latent, rope], 1, ("block_tables", call.block_tables), lengths)
+    keys = ((layouts.with_rope(main, tail), main) for main, tail in parts)
+    found = batches.attend(
+        q, ("qseqlen", counts), keys, q_nope.shape[2], call.qk_scale, _masking(call)
+    )
+    out, lse = (layouts.from_heads(x, "TND") for x in (found.out, found.log_total()))
+    out = out if call.pv_descale is None else out * call.pv_descale[:, None]
+    wanted = call.return_lse and call.calc_type == "calc_type_ring"
+    return out.to(q_rope.dtype), lse.to(lse_dtype) if wanted else None
+
+
+@operator(
+    f"atb::_npu_multi_head_latent_attention_get_workspace.lse({_WITH_LSE}) -> Tensor",
+    ALL_CHIPS,
+    form=forms.Workspace(),
+)
+@operator(
+    f"{_NAME}.out({_MLA}, {_MLA_OPTIONS}, Tensor(a!) output) -> Tensor(a!)",
+    ALL_CHIPS,
+    form=forms.Out("output"),
+)
+@operator(f"{_NAME}({_MLA}, {_MLA_OPTIONS}) -> Tensor", ALL_CHIPS)
+@operator(
+    f"{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)",
+    ALL_CHIPS,
+    no_effect="workspace",
+)
+def latent_attention(call: Call) -> Tensor | tuple[Tensor, Tensor | None]:
+    """Multi-head latent attention of new tokens to paged caches, whose keys are the values too.
+
+        scores = (q_nope @ ctkv^T * qk_descale + q_rope @ k_rope^T) * qk_scale + mask
+        out = softmax(scores) @ ctkv * pv_descale
+
+    Args:
+        q_nope, q_rope: (tokens, q_headnum, size), in float16 or bfloat16.
+        ctkv, k_rope: (blocks, block size, 1, size), or in NZ order.
+        block_tables, context_lens: each sequence's blocks, in int32, and its length.
+        q_headnum, kv_headnum, qk_scale: the query's heads, 1, and the factor of the scores.
+        cache_mode: "krope_ctkv" by default, "nzcache", or "int8_nzcache" for int8 q_nope and ctkv.
+        qk_descale, pv_descale: for "int8_nzcache", a scale for each head.
+        calc_type, qseqlen: "calc_type_spec" goes with a count of queries for each sequence, which
+            otherwise has one. "calc_type_ring" can give the log-sum-exp.
+        mask_type, mask: "mask_type_spec" adds a row to each query's scores. "mask_type_free" is
+            causal, and its mask is not read.
+        return_lse: whether to give the log-sum-exp.
+
+    Returns:
+        out, like q_nope but in the dtype of q_rope. The forms with return_lse also give the
+        log-sum-exp, (tokens, heads, 1), or None.
+
+    Differences: the host code gives only the arguments and the modes' names, so the masks, the
+    scales and the dtypes are guesses. No limit on sizes or heads is checked.
+
+    Evidence: op-plugin's MultiHeadLatentAttentionAtb.cpp.
+    """
+    out, lse = _attend(call, call.q_rope.dtype)
+    return out if call.return_lse is None else (out, lse)
 
 
 @operator(
     f"{_NAME}.lse_out({_WITH_LSE}, Tensor? workspace=None, Tensor(a!) output, Tensor(b!) lse) "
-    "-> (Tensor(a!), Tensor(b!))"
+    "-> (Tensor(a!), Tensor(b!))",
+    ALL_CHIPS,
+    no_effect="workspace",
 )
-def latent_attention_into(**given: Any) -> tuple[Tensor, Tensor]:
-    checks.limit_dtype([given["q_rope"].dtype, torch.float32], lse=given["lse"])
-    fill = variants.into(latent_attention_with_lse, "output", "lse")
-    return fill(**given, lse_dtype=given["lse"].dtype)
+def latent_attention_into(call: Into) -> tuple[Tensor, Tensor]:
+    """The form `lse_out` writes into output and lse, which may also be float32."""
+    checks.limit_dtype([call.q_rope.dtype, torch.float32], lse=call.lse)
+    targets = {"output": call.output, "lse": call.lse}
+    return forms.Out(*targets)(lambda _: _attend(call, call.lse.dtype), targets)
 
 
-@operator(f"{_NAME}({_MLA}, {_MLA_OPTIONS}) -> Tensor")
-def latent_attention(**given: Any) -> Tensor:
-    return latent_attention_with_lse(**given, return_lse=False)[0]
+@dataclass(frozen=True, kw_only=True)
+class Ring:
+    q_nope: Tensor
+    q_rope: Tensor
+    k_nope: Tensor
+    k_rope: Tensor
+    value: Tensor
+    mask: Tensor
+    seqlen: Tensor
+    head_num: int
+    kv_head_num: int
+    pre_out: Tensor | None
+    prev_lse: Tensor | None
+    qk_scale: float
+    kernel_type: str | None
+    mask_type: str | None
+    input_layout: str | None
+    calc_type: str | None
+
+    def __post_init__(self) -> None:
+        kernels = ("kernel_type_default", "kernel_type_high_precision", None)
+        checks.require_choice("kernel_type", self.kernel_type, kernels)
+        checks.require_choice("mask_type", self.mask_type, ("no_mask", "mask_type_triu", None))
+        checks.require_choice("input_layout", self.input_layout, ("type_bsnd", None))
+        kinds = ("calc_type_default", "calc_type_first_ring", None)
+        checks.require_choice("calc_type", self.calc_type, kinds)
+        kv_heads = layouts.count_kv_heads(
+            ("head_num", self.head_num), ("kv_head_num", self.kv_head_num)
+        )
+        q_nope, q_rope, k_nope = self.q_nope, self.q_rope, self.k_nope
+        checks.require_shape("q_nope", q_nope, (None, self.head_num, None))
+        checks.require_shape("q_rope", q_rope, (*q_nope.shape[:2], None))
+        checks.require_shape("k_nope", k_nope, (None, kv_heads, q_nope.shape[2]))
+        checks.require_shape("k_rope", self.k_rope, (*k_nope.shape[:2], q_rope.shape[2]))
+        checks.require_shape("value", self.value, (*k_nope.shape[:2], None))
+        checks.require_shape("seqlen", self.seqlen, (None,), (2, None))
+        checks.limit_same_dtype(
+            checks.HALVES, q_nope=q_nope, q_rope=q_rope, k_nope=k_nope, k_rope=self.k_rope,
+            value=self.value, pre_out=self.pre_out,
+        )  # fmt: skip
 
 
-operator(f"{_NAME}.out({_MLA}, {_MLA_OPTIONS}, Tensor(a!) output) -> Tensor(a!)")(
-    variants.into(latent_attention, "output")
-)
-operator(f"atb::_npu_multi_head_latent_attention_get_workspace.lse({_WITH_LSE}) -> Tensor")(
-    variants.workspace_of(latent_attention_with_lse)
-)
-
-_RING = (
-    "Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask, "
-    "Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, "
-    "float qk_scale=1, str? kernel_type=None, str? mask_type=None, str? input_layout=None, "
-    "str? calc_type=None"
-)
-_RING_CHOICES = {
-    "kernel_type": ("kernel_type_default", "kernel_type_high_precision"),
-    "mask_type": ("no_mask", "mask_type_triu"),
-    "input_layout": ("type_bsnd",),
-    "calc_type": ("calc_type_default", "calc_type_first_ring"),
-}
-
-
-def _from_the_top_left(number: int, queries: int, keys: int) -> core.Visibility:
-    return core.Visibility(highest=0)
-
-
-def _check_lengths_are_on_the_host(*, seqlen: Tensor, **others: Any) -> None:
+def _check_lengths_are_on_the_host(*, seqlen: Tensor) -> None:
     checks.require(seqlen.is_cpu, f"seqlen is on {seqlen.device}, but it must be a CPU tensor.")
 
 
 _RING_OPTIONS: Any = {"host_arguments": ["seqlen"], "check_on_npu": _check_lengths_are_on_the_host}
 
 
-@operator(f"atb::npu_ring_mla({_RING}) -> (Tensor, Tensor)", **_RING_OPTIONS)
-def ring_mla(*, seqlen: Tensor, head_num: int, **given: Any) -> tuple[Tensor, Tensor]:
-    for name, choices in _RING_CHOICES.items():
-        checks.require_choice(name, given[name], (*choices, None))
-    kv_heads = core.check_heads(("head_num", head_num), ("kv_head_num", given["kv_head_num"]))
-    parts = {name: given[name] for name in ("q_nope", "q_rope", "k_nope", "k_rope", "value")}
-    q_nope, q_rope, k_nope, k_rope, value = parts.values()
-    checks.require_shape("q_nope", q_nope, (None, head_num, None))
-    checks.require_shape("q_rope", q_rope, (*q_nope.shape[:2], None))
-    checks.require_shape("k_nope", k_nope, (None, kv_heads, q_nope.shape[2]))
-    checks.require_shape("k_rope", k_rope, (*k_nope.shape[:2], q_rope.shape[2]))
-    checks.require_shape("value", value, (*k_nope.shape[:2], None))
-    checks.require_shape("seqlen", seqlen, (None,), (2, None))
-    checks.limit_same_dtype(checks.HALVES, **parts, pre_out=given["pre_out"])
-    for name, size in {"q_nope": 128, "q_rope": 64, "value": 128}.items():
-        checks.limit_choice(f"the last size of {name}", parts[name].shape[2], [size])
-    masking = batches.unmasked
-    if given["mask_type"] == "mask_type_triu":
-        masking = _from_the_top_left
-        checks.limit(given["mask"].shape[-2:] == (512, 512), "mask must be 512 by 512")
-        core.check_triangle("mask", given["mask"])
-    counts, lengths = (batches.lengths_of("seqlen", row) for row in seqlen.expand(2, -1))
-
-    def keys() -> Any:
-        for count, span in zip(counts, core.spans("seqlen", lengths, len(value)), strict=True):
-            checks.limit(
-                masking is batches.unmasked or core.size(span) == 0 or core.size(span) >= count,
-                "with a mask, a sequence in seqlen must have no keys or as many as it has queries",
-            )
-            yield torch.cat([k_nope[span], k_rope[span]], -1), value[span]
-
-    result, lse = batches.attend(
-        torch.cat([q_nope, q_rope], -1), ("seqlen", counts), keys(), value.shape[2],
-        given["qk_scale"], masking,
-    )  # fmt: skip
-    if given["calc_type"] == "calc_type_default":
-        earlier, earlier_lse = given["pre_out"], given["prev_lse"]
-        checks.require(
-            earlier is not None and earlier_lse is not None,
-            "'calc_type_default' needs pre_out and prev_lse.",
-        )
-        checks.require_shape("pre_out", earlier, result.shape)
-        checks.require_shape("prev_lse", earlier_lse, lse.T.shape)
-        checks.limit_dtype([torch.float32], prev_lse=earlier_lse)
-        result, lse = core.merge([result, earlier], [lse, earlier_lse.T])
-    return result.to(q_nope.dtype), lse.T
-
-
-operator(
+@operator(
     f"atb::npu_ring_mla.out({_RING}, Tensor(a!) output, Tensor(b!) softmax_lse) "
     "-> (Tensor(a!), Tensor(b!))",
+    ALL_CHIPS,
+    form=forms.Out("output", "softmax_lse"),
     **_RING_OPTIONS,
-)(variants.into(ring_mla, "output", "softmax_lse"))
+)
+@operator(f"atb::npu_ring_mla({_RING}) -> (Tensor, Tensor)", ALL_CHIPS, **_RING_OPTIONS)
+def ring_mla(call: Ring) -> tuple[Tensor, Tensor]:
+    """One step of ring attention for prompts: attends to some keys, and merges the earlier steps.
+
+        scores = (q_nope @ k_nope^T + q_rope @ k_rope^T) * qk_scale
+        lse = log(sum(exp(scores)) + exp(prev_lse))
+        out = exp(scores - lse) @ value + exp(prev_lse - lse) * pre_out
+
+    Args:
+        q_nope, q_rope, k_nope, k_rope, value: (tokens, heads, size), in float16 or bfloat16.
+        seqlen: int32 lengths on the CPU, or two rows of them: the queries' and the keys'.
+        head_num, kv_head_num, qk_scale: the heads of queries and keys, and the scores' factor.
+        mask_type, mask: "no_mask" by default. "mask_type_triu" is causal from each sequence's
+            first key, with a 512 by 512 mask that is nonzero above its diagonal.
+        calc_type, pre_out, prev_lse: "calc_type_default" merges the earlier results in. The
+            default, "calc_type_first_ring", does not.
+        kernel_type, input_layout: are checked, and change no result here.
+
+    Returns:
+        out, and lse in float32, (heads, tokens).
+
+    Differences: where keys outnumber queries, only the vendor's test shows that the mask starts at
+    the first key. No limit on sizes or heads is checked.
+
+    Evidence: op-plugin's RingMlaAtb.cpp, and test_atb_ring_mla.py, which compares an A2 with that
+    alignment for 124 queries and 200 keys. vllm-ascend's pull requests 2704 and 2784 give the
+    mask's size.
+    """
+    masking: batches.Masking = batches.unmasked
+    if call.mask_type == "mask_type_triu":
+        masking = functools.partial(sparse_modes.pattern, sparse_modes.Mode.TOP_LEFT_CAUSAL)
+        checks.limit(call.mask.shape[-2:] == (512, 512), "mask must be 512 by 512")
+        sparse_modes.check_compressed("mask", call.mask)
+    counts, lengths = (batches.lengths_of("seqlen", row) for row in call.seqlen.expand(2, -1))
+    q, k, v = layouts.all_by_head(
+        "TND", q_nope=layouts.with_rope(call.q_nope, call.q_rope),
+        k_nope=layouts.with_rope(call.k_nope, call.k_rope), value=call.value,
+    )  # fmt: skip
+    keys = batches.packed("seqlen", lengths, k, v)
+    found = batches.attend(q, ("seqlen", counts), keys, v.shape[3], call.qk_scale, masking)
+    if call.calc_type == "calc_type_default":
+        if call.pre_out is None or call.prev_lse is None:
+            checks.refuse("'calc_type_default' needs pre_out and prev_lse.")
+        checks.require_shape("pre_out", call.pre_out, layouts.shape_in("TND", found.out.shape))
+        checks.require_shape("prev_lse", call.prev_lse, q.shape[1:3])
+        checks.limit_dtype([torch.float32], prev_lse=call.prev_lse)
+        earlier = layouts.by_head("pre_out", call.pre_out, "TND"), call.prev_lse[None, ..., None]
+        found = core.merge([found, core.Result.from_log_total(*earlier)])
+    return layouts.from_heads(found.out, "TND").to(call.q_nope.dtype), found.log_total()[0, ..., 0]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
-from torch_npu._ops.define import checks, variants
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Out
 from torch_npu._ops.define.gradients import Call, Gradient, named
-from torch_npu._ops.define.registry import OPERATORS, Function, operator
-from torch_npu._ops.npu.attention.fusion.passes import FusionAttention
-from torch_npu._ops.npu.dropout_masks import draw_seed_and_offset
+from torch_npu._ops.define.registry import A2_A3, OPERATORS, operator
+from torch_npu._ops.npu.attention.fusion.passes import FusionAttention, FusionBackward
+from torch_npu._ops.npu.dropout_masks import MaskStream, draw_seed_and_offset
 
 _QKV = "Tensor query, Tensor key, Tensor value"
 _LAYOUT = "int head_num, str input_layout"
@@ -46,58 +47,21 @@ _BACKWARD_V3 = (
 )
 _FIVE_TENSORS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
 _HOST_LENGTHS = ["actual_seq_qlen", "actual_seq_kvlen"]
+_HOST_V3 = [*_HOST_LENGTHS, "seed", "offset"]
 
-_NEW_NAMES = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
-# Settings for the chip's scheduling and precision, a reserved tensor, a known count, scratch space.
-_WITHOUT_EFFECT = {
-    "inner_precise",
-    "gen_mask_parallel",
-    "sync",
-    "softmax_in",
-    "numels",
-    "workspace",
-}
+_NEW_NAMES = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens"}
+_SCALE = {"scale_value": "scale"}
+_TUNING = "inner_precise gen_mask_parallel sync"
 _GRADIENTS = "query key value pse sink"
 _GRADIENTS_V2 = "query key value pse query_rope key_rope sink"
-_MISSING = (
-    "separate softmax_max and softmax_sum for plain and causal attention beyond 1024 by 1024 "
-    "scores, where they are the log-sum-exp and 1"
-)
 
 
-def _attention(arguments: dict[str, Any]) -> FusionAttention:
-    fields = {_NEW_NAMES.get(n, n): v for n, v in arguments.items() if n not in _WITHOUT_EFFECT}
-    for name in *_HOST_LENGTHS, "seed", "offset":
-        if isinstance(tensor := fields.get(name), Tensor):
-            checks.require(tensor.dtype in checks.INDICES, f"{name} must hold integers.")
-            if checks.has_values(tensor):
-                fields[name] = tensor.flatten().tolist() if name in _HOST_LENGTHS else tensor.item()
-            else:
-                fields[name], fields["lengths_are_known"] = None, False
-    return FusionAttention(**fields)
-
-
-def _run_forward(attention: FusionAttention) -> tuple[Tensor, ...]:
-    draws = attention.keep_prob < 1 and attention.dropout_mask is None and not attention.seed
-    if draws and checks.has_values(attention.query):
-        attention.seed, attention.offset = draw_seed_and_offset()
-    return *attention.forward(), attention.query.new_empty(0)
-
-
-def _run_backward(names: str, arguments: dict[str, Any]) -> tuple[Tensor | None, ...]:
-    saved = [arguments.pop(name) for name in ("dy", "attention_in", "softmax_max", "softmax_sum")]
-    checks.require(
-        all(tensor is not None for tensor in saved),
-        "attention_in, softmax_max and softmax_sum are required: they are the forward results.",
-    )
-    checks.require(
-        arguments["keep_prob"] == 1 or all(arguments[n] is not None for n in ("seed", "offset")),
-        "with dropout, seed and offset are required: they are results of the forward pass.",
-    )
-    grads = _attention(arguments).backward(*saved)
-    if grads["sink"] is None:
-        grads["sink"] = saved[0].new_empty(0, dtype=torch.float32)
-    return tuple(grads[name] for name in names.split())
+def _forward(call: FusionAttention) -> tuple[tuple[Tensor, ...], MaskStream]:
+    stream = call.given_stream
+    draws = call.keep_prob < 1 and call.dropout_mask is None and not stream.seed
+    if draws and checks.has_values(call.query):
+        stream = MaskStream(call.keep_prob, *draw_seed_and_offset())
+    return (*call.forward(stream), call.query.new_empty(0)), stream
 
 
 def _gradient(backward: str, names: str, call: Call, dy: Tensor) -> dict[str, Tensor]:
@@ -112,85 +76,218 @@ def _through(backward: str, names: str) -> Gradient:
     return Gradient(functools.partial(_gradient, backward, names), saved_results=[0, 1, 2, 4, 5])
 
 
+def _out_form(name: str, inputs: str, outputs: str, no_effect: str, **options: Any) -> Any:
+    """Graph capture uses this form."""
+    kinds = [f"Tensor({letter}!)" for letter in "abcdef"[: len(outputs.split())]]
+    targets = ", ".join(map(" ".join, zip(kinds, outputs.split(), strict=True)))
+    workspace = "Tensor? workspace=None" + ("" if "*" in inputs else ", *")
+    schema = f"{name}.out({inputs.replace('SymInt', 'int')}, {workspace}, {targets})"
+    return operator(
+        f"{schema} -> ({', '.join(kinds)})", A2_A3, form=Out(*outputs.split()),
+        no_effect=f"{no_effect} workspace", host_arguments=_HOST_V3, **options,
+    )  # fmt: skip
+
+
 @operator(
     f"npu_fusion_attention({_QKV}, {_LAYOUT}, {_MASKS}, float scale=1., {_WINDOW}, {_LENGTHS}, "
     f"{_FORWARD_END}",
+    A2_A3,
     gradient=_through("npu_fusion_attention_grad", _GRADIENTS),
     random=True,
-    missing=_MISSING,
+    aliases=_NEW_NAMES,
+    no_effect=_TUNING,
 )
+def fusion_attention(call: FusionAttention) -> tuple[Any, ...]:
+    """Flash attention for training. Memory is linear in the length.
+
+        scores = (query @ key^T + pse) * scale, or -inf where hidden
+        softmax_max = max(scores), softmax_sum = sum(exp(scores - softmax_max))
+        out = dropout(softmax(scores)) @ value
+
+    Args:
+        query, key, value: float16, bfloat16 or float32, with heads up to 768 wide. Key and value
+            may have fewer heads, and value narrower ones.
+        head_num: the query's heads, at most 256.
+        input_layout: BSH, SBH, BSND, BNSD or TND. B is the batch, N the heads, S the positions,
+            D the width, H is N * D, and T is all sequences end to end.
+        pse: a bias of shape (B or 1, N, Sq or 1, Skv), or the last 1024 rows of a causal ALiBi
+            bias. In TND, those rows, or every sequence's bias in one flat tensor.
+        padding_mask: reserved, and must be None.
+        atten_mask: bool or uint8. True hides a score. It is never broadcast over queries.
+        scale: it is 1 by default, not 1 / sqrt(D).
+        keep_prob: the chance that dropout keeps a probability.
+        sparse_mode: has no effect without a mask.
+            0, 1: the mask is (Sq, Skv), or that after (1, 1), (B, 1) or (B, N).
+            2, 3: causal, aligned at the top left or the bottom right. At any length the mask is
+            (2048, 2048), and True above the diagonal. So it is for 4, 7 and 8.
+            4: a band, aligned at the bottom right.
+            5: the mask is (B, 1 or N, Sq, Skv). Not in TND.
+            6: as 3, but the first keys are always seen. The mask is (3072, 2048).
+            7, 8: as 3 with the last sequence as 4, or as 2 with the first as 4. Only in TND.
+        pre_tockens, next_tockens: how far the band reaches back and ahead. In mode 0 the mask
+            must hide all that lies beyond.
+        prefix: for mode 6, how many keys each sequence always sees.
+        actual_seq_qlen, actual_seq_kvlen: in TND, running totals of up to 2048 lengths.
+        softmax_layout: "TND" orders the statistics by token, and not by head within a sequence.
+        sink: a further float32 score for each head, which has no value.
+        dropout_mask, seed, offset: the bits to use, or where to draw them. With neither a mask
+            nor a seed, the device's generator is used.
+
+    Returns:
+        out; softmax_max and softmax_sum, as (B, N, Sq, 8) or (T, N, 8) with 8 copies of each
+        number; an empty tensor; the seed and the offset; and the number of scores.
+
+    Differences: a query that sees no key gets zeros, where the chip needs inner_precise=2. A mask
+    that contradicts its mode or band, or an inverted causal one, draws a warning; then modes 0,
+    1 and 5 follow the mask, and the others the mode. pse gets a gradient. Dropout has the chip's
+    packing, seed and offset, but other bits, and breaks a compiled graph unless it is in `_v3`.
+
+    Evidence: op-plugin's torch_npu-npu_fusion_attention.md and FlashAttentionKernelNpuOpApi.cpp.
+    """
+    tracing = not checks.has_values(call.query) and torch._guards.TracingContext.try_get()
+    if tracing and call.keep_prob < 1 and not call.seed:
+        # A graph would hold the seed as a constant, and drop other scores in the backward pass.
+        raise DataDependentOutputException(torch.ops.npu.npu_fusion_attention.default)
+    results, stream = _forward(call)
+    return *results, stream.seed, stream.offset, call.numels
+
+
 @operator(
     f"npu_fusion_attention_v2({_QKV}, {_LAYOUT}, *, {_MASKS}, {_ROPE}, float scale=1., "
     f"{_WINDOW_V2}, {_LENGTHS}, {_ALIBI}, {_FORWARD_END}",
+    A2_A3,
     gradient=_through("npu_fusion_attention_grad_v2", _GRADIENTS_V2),
     random=True,
-    missing=_MISSING,
+    no_effect=_TUNING,
 )
-def fusion_attention(**arguments: Any) -> tuple[Any, ...]:
-    attention = _attention(arguments)
-    tracing = not checks.has_values(attention.query) and torch._guards.TracingContext.try_get()
-    if tracing and attention.keep_prob < 1 and not attention.seed:
-        # A graph would hold the seed as a constant, and drop other scores in the backward pass.
-        raise DataDependentOutputException(torch.ops.npu.npu_fusion_attention.default)
-    results = _run_forward(attention)
-    return *results, attention.seed, attention.offset, attention.numels
+def fusion_attention_v2(call: FusionAttention) -> tuple[Any, ...]:
+    """`npu_fusion_attention` with rotary parts, and more kinds of position bias.
+
+        scores = (query @ key^T + query_rope @ key_rope^T) * scale + bias
+
+    Args:
+        query, key, value, head_num, input_layout, pse, padding_mask, atten_mask, scale, keep_prob,
+            prefix, actual_seq_qlen, actual_seq_kvlen, sparse_mode, softmax_layout, sink,
+            dropout_mask, seed, offset: as in `npu_fusion_attention`.
+        pre_tokens, next_tokens: its pre_tockens and next_tockens.
+        query_rope, key_rope: in the layout of query and key.
+        pse_type: the bias is pse (0), pse * scale (1), -pse * |i - j| (2), or
+            -pse * sqrt(|i - j|) (3). In the last two, pse is float32 slopes, (N) or (B, N).
+        q_start_idx, kv_start_idx: where i and j start. In TND, only for the first sequence.
+
+    Returns:
+        What `npu_fusion_attention` does.
+
+    Evidence: op-plugin's op_plugin_functions.yaml, and the page of `npu_fusion_attention`.
+    """
+    return fusion_attention(call)
 
 
+@_out_form(
+    "npu_fusion_attention_v3", _FORWARD_V3,
+    "attention_score softmax_max softmax_sum softmax_out seed offset", _TUNING, random=True,
+    aliases=_NEW_NAMES,
+)  # fmt: skip
 @operator(
     f"npu_fusion_attention_v3({_FORWARD_V3}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
     gradient=_through("npu_fusion_attention_grad_v3", _GRADIENTS),
     random=True,
     host_arguments=_HOST_LENGTHS,
-    missing=_MISSING,
+    aliases=_NEW_NAMES,
+    no_effect=_TUNING,
 )
-def fusion_attention_v3(**arguments: Any) -> tuple[Tensor, ...]:
-    attention = _attention(arguments)
-    results = _run_forward(attention)
-    draw = attention.seed, attention.offset
-    return *results, *(attention.query.new_full([1], n, dtype=torch.int64) for n in draw)
+def fusion_attention_v3(call: FusionAttention) -> tuple[Tensor, ...]:
+    """`npu_fusion_attention` for graphs: the lengths, the seed and the offset are tensors.
+
+        out = dropout(softmax((query @ key^T + pse) * scale)) @ value
+
+    Args:
+        query, key, value, head_num, input_layout, pse, padding_mask, atten_mask, scale, keep_prob,
+            pre_tockens, next_tockens, prefix, sparse_mode, softmax_layout, sink: as in
+            `npu_fusion_attention`.
+        actual_seq_qlen, actual_seq_kvlen: running totals in layout TND, usually on the CPU.
+
+    Returns:
+        out, softmax_max, softmax_sum, an empty tensor, the seed and the offset.
+
+    Differences: the seed and the offset are on the npu. The vendor's are on the CPU, unless a
+    graph is being captured.
+
+    Evidence: op-plugin's torch_npu-npu_fusion_attention_v3.md.
+    """
+    results, stream = _forward(call)
+    draw = stream.seed, stream.offset
+    return *results, *(call.query.new_full([1], n, dtype=torch.int64) for n in draw)
 
 
 @operator(
     f"npu_fusion_attention_grad({_BACKWARD_START}, float scale_value=1., {_WINDOW}, {_DRAW}, "
-    f"int numels=0, {_LENGTHS}, {_SINK}) -> {_FIVE_TENSORS}"
+    f"int numels=0, {_LENGTHS}, {_SINK}) -> {_FIVE_TENSORS}",
+    A2_A3,
+    aliases=_NEW_NAMES | _SCALE,
+    no_effect=f"{_TUNING} softmax_in numels",
 )
+@_out_form(
+    "npu_fusion_attention_grad_v3", _BACKWARD_V3, "dq dk dv dpse dsink", f"{_TUNING} softmax_in",
+    aliases=_NEW_NAMES | _SCALE,
+)  # fmt: skip
 @operator(
     f"npu_fusion_attention_grad_v3({_BACKWARD_V3}) -> {_FIVE_TENSORS}",
-    host_arguments=[*_HOST_LENGTHS, "seed", "offset"],
+    A2_A3,
+    host_arguments=_HOST_V3,
+    aliases=_NEW_NAMES | _SCALE,
+    no_effect=f"{_TUNING} softmax_in",
 )
-def fusion_attention_grad(**arguments: Any) -> tuple[Tensor | None, ...]:
-    return _run_backward(_GRADIENTS, arguments)
+def fusion_attention_grad(call: FusionBackward) -> tuple[Tensor | None, ...]:
+    """The backward pass of `npu_fusion_attention`, or of its `_v3`.
+
+        p = exp(scores - softmax_max) / softmax_sum
+        dscores = p * (dy @ value^T - sum(dy * attention_in))
+
+    Args:
+        query, key, value, head_num, input_layout, pse, padding_mask, atten_mask, keep_prob,
+            pre_tockens, next_tockens, prefix, actual_seq_qlen, actual_seq_kvlen, sparse_mode,
+            softmax_layout, sink: as in the forward pass.
+        scale_value: its scale.
+        dy: the gradient of its result.
+        attention_in, softmax_max, softmax_sum, seed, offset: its results. The first three may be
+            those of more keys than these, as in a ring.
+
+    Returns:
+        The gradients of query, key, value, pse and sink.
+
+    Differences: that of pse is computed. The vendor documents it as unused.
+
+    Evidence: op-plugin's FlashAttentionKernelNpuOpApi.cpp.
+    """
+    return tuple(map(call.gradients().__getitem__, _GRADIENTS.split()))
 
 
 @operator(
     f"npu_fusion_attention_grad_v2({_BACKWARD_START}, {_ROPE}, float scale_value=1., {_WINDOW_V2}, "
     f"{_DRAW}, int numels=0, {_LENGTHS}, {_ALIBI}, {_SINK})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
+    aliases=_SCALE,
+    no_effect=f"{_TUNING} softmax_in numels",
 )
-def fusion_attention_grad_v2(**arguments: Any) -> tuple[Tensor | None, ...]:
-    return _run_backward(_GRADIENTS_V2, arguments)
+def fusion_attention_grad_v2(call: FusionBackward) -> tuple[Tensor | None, ...]:
+    """The backward pass of `npu_fusion_attention_v2`.
 
+        dscores = softmax(scores) * (dy @ value^T - sum(dy * attention_in))
 
-def _register_out(name: str, inputs: str, function: Function, outputs: str, **options: Any) -> None:
-    """The form that graph capture uses. It writes into the caller's tensors."""
-    types = {
-        output: f"Tensor({letter}!)"
-        for output, letter in zip(outputs.split(), "abcdef", strict=False)
-    }
-    targets = ", ".join(f"{kind} {output}" for output, kind in types.items())
-    workspace = "Tensor? workspace=None" + ("" if "*" in inputs else ", *")
-    schema = f"{name}.out({inputs.replace('SymInt', 'int')}, {workspace}, {targets})"
-    operator(f"{schema} -> ({', '.join(types.values())})", **options)(
-        variants.into(function, *types)
-    )
+    Args:
+        query, key, value, head_num, input_layout, pse, padding_mask, atten_mask, query_rope,
+            key_rope, keep_prob, pre_tokens, next_tokens, prefix, actual_seq_qlen,
+            actual_seq_kvlen, sparse_mode, pse_type, q_start_idx, kv_start_idx, softmax_layout,
+            sink: as in the forward pass.
+        scale_value, dy, attention_in, softmax_max, softmax_sum, seed, offset: as in
+            `npu_fusion_attention_grad`.
 
+    Returns:
+        The gradients of query, key, value, pse, query_rope, key_rope and sink.
 
-_register_out(
-    "npu_fusion_attention_v3", _FORWARD_V3, fusion_attention_v3,
-    "attention_score softmax_max softmax_sum softmax_out seed offset",
-    random=True, host_arguments=[*_HOST_LENGTHS, "seed", "offset"],
-)  # fmt: skip
-_register_out(
-    "npu_fusion_attention_grad_v3", _BACKWARD_V3, fusion_attention_grad, "dq dk dv dpse dsink",
-    host_arguments=[*_HOST_LENGTHS, "seed", "offset"],
-)  # fmt: skip
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
+    return tuple(map(call.gradients().__getitem__, _GRADIENTS_V2.split()))

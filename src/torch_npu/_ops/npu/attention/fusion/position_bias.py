@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.npu.attention.core import Bias, Block
+from torch_npu._ops.npu.attention.core import Block
 from torch_npu._ops.npu.attention.layouts import Span
 
 _COMPRESSED_ROWS = 1024
@@ -79,6 +79,9 @@ class _Slopes:
         return -(distance.sqrt() if self.takes_root else distance)
 
 
+Bias = _Table | _Slopes
+
+
 def _heads(tensor: Tensor, block: Block) -> Tensor:
     return block._replace(rows=slice(None), columns=slice(None)).of(tensor).flatten(2)
 
@@ -132,5 +135,5 @@ def biases(
     return [of_span(index, span) for index, span in enumerate(spans)]
 
 
-def is_compressed(bias: Bias | None) -> bool:
+def is_compressed(bias: Bias) -> bool:
     return isinstance(bias, _LastRows)

@@ -1,89 +1,89 @@
-"""The computation behind the fused, prompt and incremental inference attention operators.
+"""The computation behind the fused, prompt and incremental inference attention operators."""
 
-`call` holds the arguments under the names that `npu_fused_infer_attention_score` gives them.
-"""
-
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.npu.attention import sequence as core
-from torch_npu._ops.npu.attention.infer import masks as infer_masks
-from torch_npu._ops.npu.attention.infer import scales as infer_scales
-from torch_npu._ops.npu.attention.infer.geometry import Geometry, to_bsnd
-from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.attention import core, layouts
+from torch_npu._ops.npu.attention.infer import masks, scales
+from torch_npu._ops.npu.attention.infer.call import Call
+from torch_npu._ops.npu.attention.layouts import Span
 from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 from torch_npu._ops.npu.quant.integers import unpack_int4
 
 
-def infer(call: Any) -> tuple[Tensor, Tensor]:
-    geometry = Geometry(call)
-    _check_shapes(call, geometry)
-    _check_limits(call, geometry)
-    infer_masks.check(call, geometry)
-    infer_scales.check_result_scale(call, geometry)
-    dequantisers = infer_scales.dequantisers(call, geometry)
-    result, lse = geometry.blank_results(call)
+def infer(call: Call) -> tuple[Tensor, Tensor]:
+    result, lse = call.blank_results()
+    _check_shapes(call)
+    _check_limits(call)
+    masks.check(call)
+    scales.check_result_scale(call)
+    dequantisers = scales.dequantisers(call)
     if not checks.has_values(call.query) or result.numel() == 0:
         return result, lse
 
-    query = _queries(call, geometry)
-    prefix = _prefix_length(call, geometry)
-    sequences = infer_masks.sequences(call, geometry, geometry.keys_view("key", call.key).shape[1])
-    visibilities = infer_masks.visibilities(call, geometry, sequences, prefix)
-    score_factor, result_factor = infer_scales.whole_int8_factors(call)
-    results = to_bsnd("the result", result, geometry.result_layout, geometry.heads)
-    for sequence, visibility in zip(sequences, visibilities, strict=True):
-        key, value = (_keys(call, geometry, name, sequence, prefix) for name in ("key", "value"))
-        if geometry.latent:
-            key = torch.cat([wide(key), wide(_keys(call, geometry, "key_rope", sequence, 0))], -1)
+    query, prefix, spans = _queries(call), _prefix_length(call), masks.find_spans(call)
+    score_factor, result_factor = scales.whole_int8_factors(call)
+    layout, lse_layout = call.result_layouts
+    results = layouts.by_head("the result", result, layout, call.num_heads)
+    keys = _Keys(call, "key", call.key, call.key_shared_prefix, prefix)
+    values = _Keys(call, "value", call.value, call.value_shared_prefix, prefix)
+    ropes = None if call.key_rope is None else _Keys(call, "key_rope", call.key_rope)
+    for i, pattern in enumerate(masks.patterns(call, spans, prefix)):
+        span = spans[i]
+        k, v = layouts.with_rope(keys.of(i, span), ropes and ropes.of(i, span)), values.of(i, span)
         if dequantisers:
-            key = dequantisers[0].apply(key, call, geometry, sequence)
-            value = dequantisers[1].apply(value, call, geometry, sequence)
-        where = sequence.row, sequence.queries
-        mixed, logs = core.attend(
-            query[where], key, value, call.scale * score_factor, visibility, call.learnable_sink
-        )
-        results[where] = infer_scales.quantise_result(mixed * result_factor, call)
+            k, v = dequantisers[0].apply(k, call, i, span), dequantisers[1].apply(v, call, i, span)
+        pattern = pattern._replace(scale=call.scale * score_factor, sink=call.learnable_sink)
+        found = core.forward(span.queries(query), k, v, pattern)
+        span.queries(results).copy_(scales.quantise_result(found.out.mul_(result_factor), call))
         if call.softmax_lse_flag:
-            lses = to_bsnd("softmax_lse", lse, geometry.lse_layout, geometry.heads)
-            lses[where] = logs.masked_fill(logs == -torch.inf, torch.inf)[..., None]
+            span.queries(layouts.by_head("lse", lse, lse_layout)).copy_(found.log_total(math.inf))
     return result, lse
 
 
-def _queries(call: Any, geometry: Geometry) -> Tensor:
-    query = to_bsnd("query", call.query, geometry.layout, geometry.heads)
-    if geometry.latent:
-        rope = to_bsnd("query_rope", call.query_rope, geometry.layout, geometry.heads)
-        query = torch.cat([wide(query), wide(rope)], -1)
+def _queries(call: Call) -> Tensor:
+    query = call.q
+    if call.query_rope is not None:
+        rope = layouts.by_head("query_rope", call.query_rope, call.layout, call.num_heads)
+        query = layouts.with_rope(query, rope)
     if call.dequant_scale_query is not None:  # the MLA prologs divide the rope part by it too
-        query = query * infer_scales.query_scales(call, geometry)
+        query = wide(query) * scales.query_scales(call, call.dequant_scale_query)
     return query
 
 
-def _keys(
-    call: Any, geometry: Geometry, name: str, sequence: infer_masks.Sequence, prefix: int
-) -> Tensor:
-    """One sequence's (tokens, heads, size) from the argument `name`."""
-    view = geometry.keys_view(name, getattr(call, name))
-    if geometry.paged:
-        tokens = pages.read(view, call.block_table[sequence.number], sequence.keys.stop)
-        tokens = tokens.unflatten(1, (geometry.kv_heads, -1))
-    else:
-        tokens = view[sequence.row, sequence.keys]
-    if prefix:
-        shared = geometry.keys_view(name, getattr(call, f"{name}_shared_prefix"))
-        tokens = torch.cat([shared[0, :prefix], tokens])
-    return unpack_int4(tokens)
+class _Keys:
+    """An argument that holds keys, values or their rotary parts, after `prefix` shared tokens."""
+
+    def __init__(
+        self, call: Call, name: str, own: Tensor, shared: Tensor | None = None, prefix: int = 0
+    ) -> None:
+        self.table, self.heads, self.own = (
+            call.block_table,
+            call.kv_heads,
+            call.keys_view(name, own),
+        )
+        self.shared = None if shared is None else call.keys_view(name, shared)[:, :prefix]
+
+    def of(self, number: int, span: Span) -> Tensor:
+        """One sequence's, by head."""
+        if self.table is not None:
+            return unpack_int4(
+                layouts.from_pages(self.own, self.table[number], span.columns.stop, self.heads)
+            )
+        tokens = self.own[span.batches, span.columns]
+        if self.shared is not None:
+            tokens = torch.cat([self.shared, tokens], 1)
+        return unpack_int4(tokens).transpose(1, 2)
 
 
-def _prefix_length(call: Any, geometry: Geometry) -> int:
+def _prefix_length(call: Call) -> int:
     if call.key_shared_prefix is None:
         return 0
-    room = geometry.keys_view("key_shared_prefix", call.key_shared_prefix).shape[1]
+    room = call.keys_view("key_shared_prefix", call.key_shared_prefix).shape[1]
     lengths = call.actual_shared_prefix_len or [room]
     checks.require(
         len(lengths) == 1 and 0 <= lengths[0] <= room,
@@ -92,19 +92,23 @@ def _prefix_length(call: Any, geometry: Geometry) -> int:
     return lengths[0]
 
 
-def _check_shapes(call: Any, geometry: Geometry) -> None:
-    key = geometry.keys_view("key", call.key)
-    for first, second in [("query_rope", "key_rope"), ("key_shared_prefix", "value_shared_prefix")]:
-        together = (getattr(call, first) is None) == (getattr(call, second) is None)
-        checks.require(together, f"{first} and {second} go together.")
-    for name in ("value", "key_rope"):
-        if (tensor := getattr(call, name)) is not None:
+def _check_shapes(call: Call) -> None:
+    key = call.keys_view("key", call.key)
+    checks.require(
+        call.latent == (call.key_rope is not None), "query_rope and key_rope go together."
+    )
+    checks.require(
+        (call.key_shared_prefix is None) == (call.value_shared_prefix is None),
+        "key_shared_prefix and value_shared_prefix go together.",
+    )
+    for name, tensor in ("value", call.value), ("key_rope", call.key_rope):
+        if tensor is not None:
             checks.require(
-                geometry.keys_view(name, tensor).shape[:2] == key.shape[:2],
+                call.keys_view(name, tensor).shape[:2] == key.shape[:2],
                 f"{name} has shape {tuple(tensor.shape)}, which does not hold the same tokens as "
                 f"key's {tuple(call.key.shape)}.",
             )
-    if geometry.paged:
+    if call.paged:
         checks.require(
             call.block_size == key.shape[1],
             f"block_size is {call.block_size}, but key, of shape {tuple(call.key.shape)}, has "
@@ -112,93 +116,91 @@ def _check_shapes(call: Any, geometry: Geometry) -> None:
         )
     else:
         checks.require(
-            key.shape[0] == geometry.batch,
-            f"key has a batch of {key.shape[0]}, but query has {geometry.batch}.",
+            key.shape[0] == call.batch,
+            f"key has a batch of {key.shape[0]}, but query has {call.batch}.",
         )
-    size = geometry.head_size("key", call.key)
-    checks.require(
-        size == geometry.size, f"key has heads of size {size}, but query has {geometry.size}."
-    )
-    if geometry.latent:
-        rope = to_bsnd("query_rope", call.query_rope, geometry.layout, geometry.heads)
-        wanted = (geometry.batch, geometry.tokens, geometry.head_size("key_rope", call.key_rope))
+    size = call.head_size("key", call.key)
+    checks.require(size == call.size, f"key has heads of size {size}, but query has {call.size}.")
+    if call.query_rope is not None and call.key_rope is not None:
+        rope = layouts.by_head("query_rope", call.query_rope, call.layout, call.num_heads)
+        wanted = (call.batch, call.tokens, call.head_size("key_rope", call.key_rope))
         checks.require(
-            (*rope.shape[:2], rope.shape[3]) == wanted,
+            (rope.shape[0], *rope.shape[2:]) == wanted,
             f"query_rope has shape {tuple(call.query_rope.shape)}, but it must have query's tokens "
             f"and key_rope's head size, {wanted[2]}.",
         )
         checks.limit_choice("the head size of query_rope", wanted[2], [64])
-    if call.key_shared_prefix is not None:
+    if call.key_shared_prefix is not None and call.value_shared_prefix is not None:
         checks.require(
-            not (geometry.paged or geometry.packed or geometry.latent),
+            not (call.paged or call.packed or call.latent),
             "key_shared_prefix cannot go with block_table, query_rope or a packed layout.",
         )
-        tokens = geometry.keys_view("key_shared_prefix", call.key_shared_prefix).shape[1]
-        for name in ("key", "value"):
-            shared = geometry.keys_view(
-                f"{name}_shared_prefix", getattr(call, f"{name}_shared_prefix")
-            )
-            own = geometry.keys_view(name, getattr(call, name))
+        tokens = call.keys_view("key_shared_prefix", call.key_shared_prefix).shape[1]
+        for name, own, given in (
+            ("key", key, call.key_shared_prefix),
+            ("value", call.keys_view("value", call.value), call.value_shared_prefix),
+        ):
+            shared = call.keys_view(f"{name}_shared_prefix", given)
             checks.require(
                 shared.shape == (1, tokens, *own.shape[2:]) and shared.dtype == own.dtype,
                 f"{name}_shared_prefix must be like {name}, with a batch of 1 and {tokens} tokens.",
             )
-    checks.require_shape("learnable_sink", call.learnable_sink, (geometry.heads,))
+    checks.require_shape("learnable_sink", call.learnable_sink, (call.num_heads,))
 
 
-def _check_limits(call: Any, geometry: Geometry) -> None:
+def _check_limits(call: Call) -> None:
     checks.limit_dtype([*checks.HALVES, torch.int8], query=call.query)
     stored = [torch.int8] if call.query.dtype == torch.int8 else [torch.int8, torch.int32]
     checks.limit_same_dtype([call.query.dtype, *stored], key=call.key, value=call.value)
-    checks.limit_choice("inner_precise", call.inner_precise, range(2 if geometry.decoding else 4))
-    checks.limit_range("num_heads", geometry.heads, 1, 256)
-    checks.limit_range("the head size of query", geometry.size, 0, 512)
-    checks.limit_range("the head size of value", geometry.value_size, 0, geometry.size)
-    if not geometry.packed:
-        aligned = geometry.decoding or geometry.size * call.query.itemsize % 32 == 0
-        checks.limit_range("the batch size", geometry.batch, 0, 65536 if aligned else 128)
+    checks.limit_choice("inner_precise", call.inner_precise, range(2 if call.decoding else 4))
+    checks.limit_range("num_heads", call.num_heads, 1, 256)
+    checks.limit_range("the head size of query", call.size, 0, 512)
+    checks.limit_range("the head size of value", call.value_size, 0, call.size)
+    if not call.packed:
+        aligned = call.decoding or call.size * call.query.itemsize % 32 == 0
+        checks.limit_range("the batch size", call.batch, 0, 65536 if aligned else 128)
     if call.key.dtype == torch.int32:
-        checks.limit_multiple("the head size of an int4 key", geometry.size, 64)
-    elif call.key.dtype == torch.int8 and not geometry.decoding:
-        checks.limit_multiple("the head size of an int8 key", geometry.size, 32)
-    if geometry.latent:
-        _check_latent_limits(call, geometry)
+        checks.limit_multiple("the head size of an int4 key", call.size, 64)
+    elif call.key.dtype == torch.int8 and not call.decoding:
+        checks.limit_multiple("the head size of an int8 key", call.size, 32)
+    if call.latent:
+        _check_latent_limits(call)
     else:
         checks.limit(call.sparse_mode != 9 or call.key.dim() == 5, "sparse_mode 9 needs query_rope")
         checks.limit_range(
-            "num_heads / num_key_value_heads", geometry.heads // geometry.kv_heads, 1, 64
+            "num_heads / num_key_value_heads", call.num_heads // call.kv_heads, 1, 64
         )
-    if geometry.paged:
-        _check_page_limits(call, geometry)
-    elif geometry.decoding:
-        length = geometry.keys_view("key", call.key).shape[1]
+    if call.paged:
+        _check_page_limits(call)
+    elif call.decoding:
+        length = call.keys_view("key", call.key).shape[1]
         checks.limit_range("the number of tokens in key", length, 0, 262144)
     if call.learnable_sink is not None:
         checks.limit_dtype([torch.bfloat16], learnable_sink=call.learnable_sink)
         checks.limit(
-            geometry.packed and geometry.value_size <= 128 and call.key.is_floating_point(),
+            call.packed and call.value_size <= 128 and call.key.is_floating_point(),
             "learnable_sink needs a packed layout, floating keys and a head size up to 128",
         )
 
 
-def _check_latent_limits(call: Any, geometry: Geometry) -> None:
+def _check_latent_limits(call: Call) -> None:
     rope_dtype = torch.bfloat16 if call.query.dtype == torch.int8 else call.query.dtype
     checks.limit_dtype([rope_dtype], query_rope=call.query_rope, key_rope=call.key_rope)
-    checks.limit_choice("with query_rope, the head size of query", geometry.size, (128, 512))
+    checks.limit_choice("with query_rope, the head size of query", call.size, (128, 512))
     checks.limit(call.pse_shift is None, "pse_shift cannot go with query_rope")
     checks.require(
         call.key.dtype == call.query.dtype, "with query_rope, key must have the dtype of query."
     )
-    if geometry.size == 512:
-        checks.limit_choice("with a head size of 512, num_heads", geometry.heads, HEAD_COUNTS)
-        checks.limit_choice("with a head size of 512, num_key_value_heads", geometry.kv_heads, [1])
+    if call.size == 512:
+        checks.limit_choice("with a head size of 512, num_heads", call.num_heads, HEAD_COUNTS)
+        checks.limit_choice("with a head size of 512, num_key_value_heads", call.kv_heads, [1])
         checks.limit_choice("with a head size of 512, sparse_mode", call.sparse_mode, (0, 3, 4, 9))
 
 
-def _check_page_limits(call: Any, geometry: Geometry) -> None:
-    if geometry.packed or geometry.latent:
+def _check_page_limits(call: Call) -> None:
+    if call.packed or call.latent:
         factor, largest = 16, 1024
-    elif geometry.decoding:
+    elif call.decoding:
         factor, largest = 32 if call.key.dtype == torch.int8 else 16, 512
     else:
         factor, largest = 128, 512
@@ -208,7 +210,7 @@ def _check_page_limits(call: Any, geometry: Geometry) -> None:
     if call.key.dim() == 3:
         checks.limit_range("the last size of a paged key", call.key.shape[2], 1, 65535)
     checks.limit(
-        call.key.dim() != 4 or geometry.latent or geometry.layout not in ("BSH", "BSND"),
+        call.key.dim() != 4 or call.latent or call.layout not in ("BSH", "BSND"),
         f"with input_layout {call.input_layout!r}, a paged key must be (blocks, block_size, "
         "heads * size)",
     )

@@ -1,6 +1,7 @@
-"""Attention over pairs: the pair (i, k) attends to the paths i, j, k through every j."""
+"""Attention over pairs: the pair (i, k) attends to the paths i, j, k through every j.
 
-from typing import Any
+No two queries share their keys, so the core does not serve.
+"""
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient, named
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention.layouts import COPIES
 
 _INPUTS = "query_ik key_ij value_ij key_jk value_jk"
@@ -68,25 +69,67 @@ def _gradient(call: Call, dout: Tensor) -> dict[str, Tensor]:
 
 @operator(
     f"npu_fused_floyd_attention({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    A2_A3,
     gradient=Gradient(_gradient, outputs=[2], saved_results=[0, 1, 2]),
 )
-def floyd_attention(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, (mask, scale) = arguments[:5], arguments[5:]
-    q, k_ij, v_ij, k_jk, v_jk = _checked(inputs, mask)
+def floyd_attention(
+    q: Tensor, k_ij: Tensor, v_ij: Tensor, k_jk: Tensor, v_jk: Tensor, mask: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Attention of each pair (i, k) to the paths through every j.
+
+        scores[i, k, j] = query_ik[i, k] . (key_ij[i, j] + key_jk[j, k]) * scale_value
+        out[i, k] = sum over j of softmax(scores)[i, k, j] * (value_ij[i, j] + value_jk[j, k])
+
+    Args:
+        query_ik: float16 or bfloat16 (B, H, I, K, D). I is a multiple of 16, K and J are multiples
+            of 128, D is 32, 64 or 128, and H is at most 256.
+        key_ij, value_ij: (B, H, I, J, D).
+        key_jk, value_jk: (B, H, J, K, D).
+        atten_mask: bool or uint8 (B, 1, I, 1, J). True hides a path.
+        scale_value: multiplies the scores.
+
+    Returns:
+        softmax_max and softmax_sum, as (B, H, I, K, 8), and out.
+
+    Differences: all the scores are held at once.
+
+    Evidence: op-plugin's torch_npu-npu_fused_floyd_attention.md.
+    """
+    dtype = q.dtype
+    q, k_ij, v_ij, k_jk, v_jk = _checked((q, k_ij, v_ij, k_jk, v_jk), mask)
     scores = _scores(q, k_ij, k_jk, mask, scale)
     maximum = scores.amax(-1, keepdim=True)
     total = scores.sub_(maximum).exp_().sum(-1, keepdim=True)
-    out = (_mix(scores, v_ij, v_jk) / total).to(inputs[0].dtype)
+    out = (_mix(scores, v_ij, v_jk) / total).to(dtype)
     return *(statistic.expand(*q.shape[:4], COPIES) for statistic in (maximum, total)), out
 
 
 @operator(
     f"npu_fused_floyd_attention_backward(Tensor grad_output, {_TENSORS}, Tensor attention_out, "
     f"Tensor softmax_max, Tensor softmax_sum, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
 )
-def floyd_attention_backward(dout: Tensor, *arguments: Any) -> list[Tensor]:
-    inputs, (out, maximum, total, mask, scale) = arguments[:5], arguments[5:]
+def floyd_attention_backward(
+    dout: Tensor, q: Tensor, k_ij: Tensor, v_ij: Tensor, k_jk: Tensor, v_jk: Tensor, out: Tensor,
+    maximum: Tensor, total: Tensor, mask: Tensor | None, scale: float,
+) -> list[Tensor]:  # fmt: skip
+    """The backward pass of `npu_fused_floyd_attention`.
+
+        dscores = softmax(scores) * grad_output . (value_ij + value_jk - attention_out)
+
+    Args:
+        grad_output: the gradient of its result.
+        query_ik, key_ij, value_ij, key_jk, value_jk, atten_mask, scale_value: its arguments.
+        attention_out, softmax_max, softmax_sum: its results.
+
+    Returns:
+        The gradients of its five tensors.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
+    inputs = q, k_ij, v_ij, k_jk, v_jk
     q, k_ij, v_ij, k_jk, v_jk = _checked(inputs, mask)
     checks.require_shape("grad_output", dout, q.shape)
     checks.require_shape("attention_out", out, q.shape)

@@ -5,18 +5,20 @@ A key's score is `sum over heads of weight * relu(query . key)`. All heads share
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.gradients import Call, Gradient, named
 from torch_npu._ops.define.precision import wide, wide_dtype
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention import core, layouts
-from torch_npu._ops.npu.attention.layouts import Span
+from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.npu.attention import core, layouts, sparse_modes
+from torch_npu._ops.npu.attention.layouts import Lengths, Span
 from torch_npu._ops.npu.cache import pages
 
 _NO_LIMIT = 2**63 - 1
@@ -52,15 +54,15 @@ class Indexer:
         checks.limit_choice("the width of an index head", self.q.shape[3], [128])
         self.sums: list[Tensor] = []
 
-    def spans(self, **lengths: Sequence[int] | None) -> list[Span]:
-        """For a key in the query's layout. In layout TND, `lengths` are running totals."""
+    def spans(self, queries: Lengths, keys: Lengths) -> list[Span]:
+        """For a key in the query's layout. In layout TND, the lengths are running totals."""
         query, key, _ = self.operands
         batches = query.shape[: query.dim() - 3]
         checks.require_shape("the index key", key, (*batches, None, None, None))
-        find = layouts.packed_spans if self.layout == "TND" else layouts.padded_spans
-        return find(self.q, self.k, **lengths)
+        return layouts.find_spans(self.q, self.k, self.layout == "TND", queries, keys)
 
-    def chunks(self, span: Span, causal: bool, keys: Tensor | None = None) -> Iterator[Chunk]:
+    def chunks(self, span: Span, mode: int, keys: Tensor | None = None) -> Iterator[Chunk]:
+        after = sparse_modes.pattern(mode, span).after
         keys, (rows, columns) = wide(span.keys(self.k) if keys is None else keys), span.size
         for part in core.row_slices(rows if columns else 0, self.q.shape[1] * columns):
             first = span.rows.start
@@ -68,7 +70,7 @@ class Indexer:
             activations = (wide(chunk.queries(self.q)) @ keys.mT).relu_()
             scores = (activations * chunk.queries(self.w)).sum(1, keepdim=True)
             hidden = torch.ones_like(scores, dtype=torch.bool)
-            hidden.triu_(part.start + columns - rows + 1 if causal else columns)
+            hidden.triu_(min(part.start + after + 1, columns))
             yield Chunk(chunk, activations, scores.masked_fill_(hidden, -math.inf), hidden)
 
     def add_gradient(self, chunk: Chunk, dscores: Tensor) -> None:
@@ -112,46 +114,79 @@ def scattered(chunk: Chunk, indices: Tensor, values: Tensor) -> Tensor:
     return spread.masked_fill_(chunk.hidden, 0)
 
 
-def _is_causal(sparse_mode: int | None, pre_tokens: int | None, next_tokens: int | None) -> bool:
-    checks.require_choice("sparse_mode", sparse_mode or 0, (0, 3))
-    checks.require(
-        {pre_tokens, next_tokens} <= {None, _NO_LIMIT},
-        "pre_tokens and next_tokens are reserved, and must keep their defaults.",
-    )
-    return sparse_mode == 3
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    query: Tensor
+    key: Tensor
+    weights: Tensor
+    actual_seq_lengths_query: Tensor | None
+    actual_seq_lengths_key: Tensor | None
+    layout_query: str | None
+    sparse_mode: int | None
+    pre_tokens: int | None
+    next_tokens: int | None
+
+    def __post_init__(self) -> None:
+        checks.require_choice("sparse_mode", self.mode, (0, 3))
+        checks.require(
+            {self.pre_tokens, self.next_tokens} <= {None, _NO_LIMIT},
+            "pre_tokens and next_tokens are reserved, and must keep their defaults.",
+        )
+
+    @property
+    def mode(self) -> int:
+        return self.sparse_mode or 0
+
+    def lengths(self) -> list[Lengths]:
+        given = {"actual_seq_lengths_query": self.actual_seq_lengths_query}
+        given["actual_seq_lengths_key"] = self.actual_seq_lengths_key
+        for name, tensor in given.items():
+            checks.require_rank(name, tensor, 1)
+        checks.limit_dtype([torch.int32], **given)
+        return [(name, None if t is None else t.tolist()) for name, t in given.items()]
 
 
-def _lengths(queries: Tensor | None, keys: Tensor | None) -> dict[str, list[int] | None]:
-    given = {"actual_seq_lengths_query": queries, "actual_seq_lengths_key": keys}
-    for name, tensor in given.items():
-        checks.require_rank(name, tensor, 1)
-    checks.limit_dtype([torch.int32], **given)
-    return {name: None if tensor is None else tensor.tolist() for name, tensor in given.items()}
+@dataclass(frozen=True, kw_only=True)
+class Picking(Scoring):
+    block_table: Tensor | None
+    layout_key: str
+    sparse_count: int
+    return_value: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantised(Picking):
+    layout_query: str
+    query_dequant_scale: Tensor
+    key_dequant_scale: Tensor
+    query_quant_mode: int
+    key_quant_mode: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward(Scoring):
+    dy: Tensor
+    sparse_indices: Tensor
 
 
 def _sequences(
-    indexer: Indexer, key_scale: Tensor | None, table: Tensor | None, **lengths: list[int] | None
+    call: Picking, indexer: Indexer, key_scale: Tensor | None
 ) -> Iterator[tuple[Span, Tensor]]:
     """Each sequence with its keys, which are dequantised if they have scales."""
-    tensors = [tensor for tensor in (indexer.operands[1], key_scale) if tensor is not None]
+    tensors, table = [t for t in (call.key, key_scale) if t is not None], call.block_table
     if table is None:
-        for span in indexer.spans(**lengths):
-            parts = (span.keys(layouts.by_head("key", t, indexer.layout)) for t in tensors)
-            yield span, functools.reduce(torch.mul, map(wide, parts))
-        return
-    q, ((q_name, q_lengths), (k_name, k_lengths)) = indexer.q, lengths.items()
-    if indexer.layout == "TND":
-        rows = layouts.sequences(q_name, q_lengths, q.shape[2])
-        spans = [Span(slice(0, 1), part, part) for part in rows]
+        spans = indexer.spans(*call.lengths())
     else:
-        spans = layouts.padded_spans(q, q, **{q_name: q_lengths, k_name: None})
-    checks.require(len(k_lengths or ()) == len(spans), f"{k_name} needs {len(spans)} lengths.")
-    checks.require_rank("key", tensors[0], 4)
-    pages.check_table("block_table", table, len(spans))
-    checks.limit_multiple("the size of a page", tensors[0].shape[1], 16)
-    for span, blocks, length in zip(spans, table, k_lengths or (), strict=False):
-        parts = (pages.read(tensor, blocks, length) for tensor in tensors)
-        yield span._replace(columns=slice(0, length)), functools.reduce(torch.mul, map(wide, parts))
+        spans = layouts.find_spans(indexer.q, None, indexer.layout == "TND", *call.lengths())
+        checks.require_rank("key", call.key, 4)
+        pages.check_table("block_table", table, len(spans))
+        checks.limit_multiple("the size of a page", call.key.shape[1], 16)
+    for i, span in enumerate(spans):
+        if table is None:
+            parts = [span.keys(layouts.by_head("key", t, indexer.layout)) for t in tensors]
+        else:
+            parts = [layouts.from_pages(t, table[i], span.size[1], 1) for t in tensors]
+        yield span, functools.reduce(torch.mul, map(wide, parts))
 
 
 def _gradient(call: Call, dvalues: Tensor) -> dict[str, Tensor]:
@@ -164,91 +199,138 @@ def _gradient(call: Call, dvalues: Tensor) -> dict[str, Tensor]:
 
 
 def _pick(
-    indexer: Indexer, key_scale: Tensor | None = None, *, actual_seq_lengths_query: Tensor | None,
-    actual_seq_lengths_key: Tensor | None, block_table: Tensor | None, layout_key: str,
-    sparse_count: int, **window: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Where a query sees too few keys, the index is -1 and the value is minus infinity."""
-    query, layout, causal = indexer.operands[0], indexer.layout, _is_causal(**window)
-    checks.require_choice("layout_key", layout_key, [layout, "PA_BSND"])
+    call: Picking, indexer: Indexer, key_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    query, layout, count = indexer.operands[0], indexer.layout, call.sparse_count
+    checks.require_choice("layout_key", call.layout_key, [layout, "PA_BSND"])
     checks.require(
-        (block_table is None) == (layout_key == layout), "block_table goes with layout_key PA_BSND."
+        (call.block_table is None) == (call.layout_key == layout),
+        "block_table goes with layout_key PA_BSND.",
     )
-    checks.require(sparse_count > 0, f"sparse_count is {sparse_count}, but it must be positive.")
-    shape = (*query.shape[:-2], 1, sparse_count)
+    checks.require(count > 0, f"sparse_count is {count}, but it must be positive.")
+    shape = (*query.shape[:-2], 1, count)
     indices, values = query.new_full(shape, -1, dtype=torch.int32), query.new_full(shape, -math.inf)
-    if not checks.has_values(query):
-        return indices, values
-    lengths = _lengths(actual_seq_lengths_query, actual_seq_lengths_key)
-    for span, keys in _sequences(indexer, key_scale, block_table, **lengths):
-        for chunk in indexer.chunks(span, causal, keys):
+    for span, keys in _sequences(call, indexer, key_scale) if checks.has_values(query) else ():
+        for chunk in indexer.chunks(span, call.mode, keys):
             ranked = chunk.scores.sort(descending=True, stable=True)
-            best, where = (tensor[..., :sparse_count] for tensor in ranked)
+            best, where = (tensor[..., :count] for tensor in ranked)
             for target, found in (indices, where.where(best > -math.inf, -1)), (values, best):
-                chunk.span.queries(layouts.by_head("", target, layout))[..., : best.shape[3]] = (
-                    found
-                )
+                rows = chunk.span.queries(layouts.by_head("", target, layout))
+                rows[..., : best.shape[3]] = found
     return indices, values
 
 
 @operator(
     f"npu_lightning_indexer(Tensor query, Tensor key, Tensor weights, *, {_PICKING}, "
     "bool return_value=False) -> (Tensor, Tensor)",
+    A2_A3,
     gradient=Gradient(_gradient, outputs=[1], saved_results=[0]),
 )
-def lightning_indexer(
-    query: Tensor, key: Tensor, weights: Tensor, *, layout_query: str, return_value: bool,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    count = options["sparse_count"]
-    checks.require(
-        options["block_table"] is None or not return_value, "return_value is not for a paged key."
-    )
+def lightning_indexer(call: Picking) -> tuple[Tensor, Tensor]:
+    """Picks each query's keys for sparse attention.
+
+        scores[i, j] = sum over heads h of weights[i, h] * relu(query[i, h] . key[j])
+        indices, values = the sparse_count best keys and their scores, best first
+
+    Args:
+        query, key: float16 or bfloat16, 128 wide. The query has up to 64 heads, and the key one.
+        weights: one for each of the query's tokens and heads, in its dtype or float32.
+        layout_query, layout_key: "BSND" or "TND". The key's may be "PA_BSND", with block_table.
+        actual_seq_lengths_query, actual_seq_lengths_key: int32 lengths, or running totals in TND.
+        sparse_count: up to 2048, or a multiple of 1024 up to 8192.
+        sparse_mode: 0 sees all keys, and 3 is causal from the bottom right.
+        pre_tokens, next_tokens: reserved, and must keep their defaults.
+        return_value: whether to give the scores, which a gradient needs. Not for a paged key.
+
+    Returns:
+        int32 indices, and values or an empty tensor. A query that sees too few keys gets -1 and
+        -inf for the rest.
+
+    Evidence: op-plugin's torch_npu-npu_lightning_indexer.md.
+    """
+    count, paged = call.sparse_count, call.block_table is not None
+    checks.require(not (paged and call.return_value), "return_value is not for a paged key.")
     checks.limit(
         count <= 2048 or count in range(3072, 8193, 1024),
         f"sparse_count is {count}, but above 2048 it must be a multiple of 1024, up to 8192",
     )
-    indices, values = _pick(half_indexer(layout_query, query, key, weights), **options)
-    return indices, values if return_value else query.new_empty(0)
+    indices, values = _pick(
+        call, half_indexer(call.layout_query, call.query, call.key, call.weights)
+    )
+    return indices, values if call.return_value else call.query.new_empty(0)
 
 
 @operator(
     "npu_quant_lightning_indexer(Tensor query, Tensor key, Tensor weights, "
     "Tensor query_dequant_scale, Tensor key_dequant_scale, int query_quant_mode, "
-    f"int key_quant_mode, *, {_PICKING}, int? query_dtype=None, int? key_dtype=None) -> Tensor"
+    f"int key_quant_mode, *, {_PICKING}, int? query_dtype=None, int? key_dtype=None) -> Tensor",
+    A2_A3,
+    form=Refuses(overrides="query_dtype key_dtype"),
 )
-def quantised_lightning_indexer(
-    query: Tensor, key: Tensor, weights: Tensor, query_scale: Tensor, key_scale: Tensor,
-    query_mode: int, key_mode: int, *, layout_query: str, query_dtype: int | None,
-    key_dtype: int | None, **options: Any,
-) -> Tensor:  # fmt: skip
-    dtype_codes.refuse_overrides(query_dtype=query_dtype, key_dtype=key_dtype)
-    checks.require_choice("query_quant_mode", query_mode, [0])
-    checks.require_choice("key_quant_mode", key_mode, [0])
+def quantised_lightning_indexer(call: Quantised) -> Tensor:
+    """`npu_lightning_indexer` for an int8 query and key.
+
+        scores = sum of weights * relu((query * query_dequant_scale) . (key * key_dequant_scale))
+
+    Args:
+        query, key, weights: int8, int8 and float16.
+        query_dequant_scale, key_dequant_scale: float16, one for each token and head.
+        query_quant_mode, key_quant_mode: 0.
+        sparse_count: up to 2048.
+        actual_seq_lengths_query, actual_seq_lengths_key, block_table, layout_query, layout_key,
+            sparse_mode, pre_tokens, next_tokens: as in `npu_lightning_indexer`.
+
+    Returns:
+        The indices.
+
+    Evidence: op-plugin's torch_npu-npu_quant_lightning_indexer.md.
+    """
+    query, key, query_scale, key_scale = (
+        call.query,
+        call.key,
+        call.query_dequant_scale,
+        call.key_dequant_scale,
+    )
+    checks.require_choice("query_quant_mode", call.query_quant_mode, [0])
+    checks.require_choice("key_quant_mode", call.key_quant_mode, [0])
     checks.require_shape("query_dequant_scale", query_scale, query.shape[:-1])
     checks.require_shape("key_dequant_scale", key_scale, key.shape[:-1])
     checks.limit_dtype([torch.int8], query=query, key=key)
     scales = {"query_dequant_scale": query_scale, "key_dequant_scale": key_scale}
-    checks.limit_dtype([torch.float16], weights=weights, **scales)
-    checks.limit_range("sparse_count", options["sparse_count"], 1, 2048)
-    indexer = Indexer(layout_query, wide(query) * query_scale[..., None], key, weights)
-    return _pick(indexer, key_scale[..., None], **options)[0]
+    checks.limit_dtype([torch.float16], weights=call.weights, **scales)
+    checks.limit_range("sparse_count", call.sparse_count, 1, 2048)
+    indexer = Indexer(call.layout_query, wide(query) * query_scale[..., None], key, call.weights)
+    return _pick(call, indexer, key_scale[..., None])[0]
 
 
 @operator(
     "npu_lightning_indexer_grad(Tensor query, Tensor key, Tensor dy, Tensor sparse_indices, "
-    f'Tensor weights, {_LENGTHS}, str? layout="BSND", {WINDOW}) -> (Tensor, Tensor, Tensor)'
+    f'Tensor weights, {_LENGTHS}, str? layout="BSND", {WINDOW}) -> (Tensor, Tensor, Tensor)',
+    A2_A3,
+    aliases={"layout": "layout_query"},
 )
-def lightning_indexer_grad(
-    query: Tensor, key: Tensor, dy: Tensor, indices: Tensor, weights: Tensor,
-    q_lengths: Tensor | None, k_lengths: Tensor | None, layout: str | None, **window: Any,
-) -> list[Tensor]:  # fmt: skip
-    indexer, causal = half_indexer(layout, query, key, weights), _is_causal(**window)
-    dy, indices = indexer.picks("dy", dy), indexer.picks("sparse_indices", indices)
+def lightning_indexer_grad(call: Backward) -> list[Tensor]:
+    """The backward pass of `npu_lightning_indexer`.
+
+        dscores[i, sparse_indices[i]] = dy[i]
+
+    Args:
+        dy, sparse_indices: the gradient of its values, and its indices.
+        layout: that of both query and key.
+        query, key, weights, actual_seq_lengths_query, actual_seq_lengths_key, sparse_mode,
+            pre_tokens, next_tokens: its arguments.
+
+    Returns:
+        The gradients of query, key and weights.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
+    indexer = half_indexer(call.layout_query, call.query, call.key, call.weights)
+    dy, indices = indexer.picks("dy", call.dy), indexer.picks("sparse_indices", call.sparse_indices)
     checks.require(dy.shape == indices.shape, "dy must have a value for each of sparse_indices.")
     checks.limit_dtype([torch.int32], sparse_indices=indices)
-    for span in indexer.spans(**_lengths(q_lengths, k_lengths)) if checks.has_values(query) else ():
-        for chunk in indexer.chunks(span, causal):
+    for span in indexer.spans(*call.lengths()) if checks.has_values(dy) else ():
+        for chunk in indexer.chunks(span, call.mode):
             dscores = scattered(chunk, chunk.span.queries(indices), chunk.span.queries(dy))
             indexer.add_gradient(chunk, dscores)
     return indexer.gradients()

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide, wide_dtype
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import layouts
 from torch_npu._ops.npu.attention.sparse.indexer import (
     WINDOW,
@@ -18,30 +19,63 @@ from torch_npu._ops.npu.attention.sparse.indexer import (
     half_indexer,
     scattered,
 )
+from torch_npu._ops.npu.attention.sparse_modes import Mode
 
 _INDEXER = "Tensor query_index, Tensor key_index, Tensor weights"
 _ROPE = "Tensor? query_rope=None, Tensor? key_rope=None"
 _SEQUENCES = (
     f"SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None, str? layout='BSND', {WINDOW}"
 )
+_NO_BAND = "pre_tokens next_tokens"
 _LEAST_PROBABILITY = 1e-8  # inside the logarithms
 
 
-def _indexer(arguments: dict[str, Any]) -> Indexer:
-    """Only the causal mode exists, and in that mode pre_tokens and next_tokens have no effect."""
-    checks.require_choice("sparse_mode", arguments["sparse_mode"], (3, None))
-    operands = (arguments[name] for name in ("query_index", "key_index", "weights"))
-    indexer = half_indexer(arguments["layout"], *operands)
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    query_index: Tensor
+    key_index: Tensor
+    weights: Tensor
+    actual_seq_qlen: list[int] | None
+    actual_seq_klen: list[int] | None
+    layout: str | None
+    sparse_mode: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss(Scoring):
+    query: Tensor
+    key: Tensor
+    query_rope: Tensor | None
+    key_rope: Tensor | None
+    softmax_max: Tensor
+    softmax_sum: Tensor
+    scale_value: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseLoss(Loss):
+    softmax_max_index: Tensor
+    softmax_sum_index: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLoss(Loss):
+    sparse_indices: Tensor
+
+
+def _indexer(call: Scoring) -> Indexer:
+    checks.require_choice("sparse_mode", call.sparse_mode, (3, None))
+    indexer = half_indexer(call.layout, call.query_index, call.key_index, call.weights)
     checks.limit_choice("the number of index heads", indexer.q.shape[1], (8, 16, 32, 64))
     return indexer
 
 
-def _chunks(indexer: Indexer, arguments: dict[str, Any]) -> Iterator[Chunk]:
-    packed, names = indexer.layout == "TND", ("actual_seq_qlen", "actual_seq_klen")
+def _chunks(indexer: Indexer, call: Scoring) -> Iterator[Chunk]:
+    ends = (call.actual_seq_qlen, call.actual_seq_klen) if indexer.layout == "TND" else (None, None)
     if checks.has_values(indexer.q):
-        for span in indexer.spans(**{name: arguments[name] if packed else None for name in names}):
+        for span in indexer.spans(("actual_seq_qlen", ends[0]), ("actual_seq_klen", ends[1])):
             checks.require(span.size[0] <= span.size[1], "a sequence has more queries than keys.")
-            yield from indexer.chunks(span, causal=True)
+            yield from indexer.chunks(span, Mode.BOTTOM_RIGHT_CAUSAL)
 
 
 def _statistics_shape(indexer: Indexer, heads: int) -> list[int]:
@@ -49,50 +83,50 @@ def _statistics_shape(indexer: Indexer, heads: int) -> list[int]:
     return [heads, rows] if indexer.layout == "TND" else [batches, heads, rows]
 
 
-def _attention(indexer: Indexer, arguments: dict[str, Any]) -> Callable[[Chunk], Tensor]:
+def _attention(indexer: Indexer, call: Loss) -> Callable[[Chunk], Tensor]:
     """Check the attention's operands, and return what gives a chunk's mean probabilities."""
-    given = {name: arguments[name] for name in ("query", "key", "query_rope", "key_rope")}
-    given = {name: tensor for name, tensor in given.items() if tensor is not None}
+    ropes = {"query_rope": call.query_rope, "key_rope": call.key_rope}
+    given = {"query": call.query, "key": call.key} | {
+        n: t for n, t in ropes.items() if t is not None
+    }
     checks.require(len(given) != 3, "query_rope and key_rope must be given together.")
     checks.limit_same_dtype([indexer.q.dtype], **given)
     q, k, *rope = layouts.all_by_head(indexer.layout, **given)
     layouts.check_heads(q, k, k)
-    for name, model in ("query", "query_index"), ("key", "key_index"):
-        checks.require_shape(name, given[name], (*arguments[model].shape[:-2], None, None))
+    for name, model in ("query", call.query_index), ("key", call.key_index):
+        checks.require_shape(name, given[name], (*model.shape[:-2], None, None))
     checks.limit_choice("the number of heads in query", q.shape[1], (32, 64, 128))
     if rope:
         for name in "query", "key":
             shape = (*given[name].shape[:-1], rope[0].shape[3])
             checks.require_shape(f"{name}_rope", given[f"{name}_rope"], shape)
         checks.limit_choice("the width of query_rope", rope[0].shape[3], [64])
-        q, k = torch.cat([q, rope[0]], 3), torch.cat([k, rope[1]], 3)
+        q, k = layouts.with_rope(q, rope[0]), layouts.with_rope(k, rope[1])
     groups = k.shape[1], q.shape[1] // k.shape[1]
     statistics = []
-    for name in "softmax_max", "softmax_sum":
+    for name, tensor in ("softmax_max", call.softmax_max), ("softmax_sum", call.softmax_sum):
         shape = (*_statistics_shape(indexer, groups[0]), groups[1])
-        checks.require_shape(name, arguments[name], shape)
-        by_group = arguments[name].reshape(q.shape[0], *shape[-3:])
+        checks.require_shape(name, tensor, shape)
+        by_group = tensor.reshape(q.shape[0], *shape[-3:])
         statistics.append(by_group.mT.flatten(1, 2)[..., None])
 
     def probabilities(chunk: Chunk) -> Tensor:
         queries, keys = wide(chunk.span.queries(q)), wide(chunk.span.keys(k))
         scores = (queries.unflatten(1, groups).flatten(2, 3) @ keys.mT).view(*queries.shape[:3], -1)
         maximum, total = map(chunk.span.queries, statistics)
-        scores.mul_(arguments["scale_value"]).sub_(maximum).exp_().div_(total)
+        scores.mul_(call.scale_value).sub_(maximum).exp_().div_(total)
         return scores.mean(1, keepdim=True)
 
     return probabilities
 
 
 def _fit(
-    indexer: Indexer,
-    arguments: dict[str, Any],
-    predict: Callable[[Chunk], tuple[Tensor, Tensor]],
+    indexer: Indexer, call: Loss, predict: Callable[[Chunk], tuple[Tensor, Tensor]]
 ) -> list[Tensor]:
     """The gradients and the divergence. `predict` gives probabilities and the keys left out."""
-    attention = _attention(indexer, arguments)
+    attention = _attention(indexer, call)
     loss = indexer.q.new_zeros(1, dtype=wide_dtype(indexer.q))
-    for chunk in _chunks(indexer, arguments):
+    for chunk in _chunks(indexer, call):
         predicted, hidden = predict(chunk)
         predicted, target = (p.masked_fill_(hidden, 0) for p in (predicted, attention(chunk)))
         ratio = target.clamp(min=_LEAST_PROBABILITY) / predicted.clamp(min=_LEAST_PROBABILITY)
@@ -102,15 +136,33 @@ def _fit(
 
 
 @operator(
-    f"npu_dense_lightning_indexer_softmax_lse({_INDEXER}, *, {_SEQUENCES}) -> (Tensor, Tensor)"
+    f"npu_dense_lightning_indexer_softmax_lse({_INDEXER}, *, {_SEQUENCES}) -> (Tensor, Tensor)",
+    A2_A3,
+    no_effect=_NO_BAND,
 )
-def softmax_statistics(**arguments: Any) -> list[Tensor]:
-    indexer = _indexer(arguments)
+def softmax_statistics(call: Scoring) -> list[Tensor]:
+    """The softmax statistics of the lightning indexer's causal scores.
+
+        scores[i, j] = sum over heads h of weights[i, h] * relu(query_index[i, h] . key_index[j])
+        softmax_max_index = max(scores), softmax_sum_index = sum(exp(scores - softmax_max_index))
+
+    Args:
+        query_index, key_index, weights: as in `npu_lightning_indexer`, with 8, 16, 32 or 64 heads.
+        layout: "BSND" or "TND".
+        actual_seq_qlen, actual_seq_klen: running totals, which only TND reads.
+        sparse_mode: 3, causal from the bottom right. That mode has no band of tokens.
+
+    Returns:
+        Both statistics in float32, as (B, 1, S) or (1, T).
+
+    Evidence: op-plugin's torch_npu-npu_dense_lightning_indexer_softmax_lse.md.
+    """
+    indexer = _indexer(call)
     batches, _, rows, _ = indexer.q.shape
     maximum, total = (
         indexer.q.new_zeros(batches, 1, rows, dtype=wide_dtype(indexer.q)) for _ in "ms"
     )
-    for chunk in _chunks(indexer, arguments):
+    for chunk in _chunks(indexer, call):
         largest = chunk.span.queries(maximum).copy_(chunk.scores.amax(3))
         chunk.span.queries(total).copy_((chunk.scores - largest[..., None]).exp().sum(3))
     return [statistic.reshape(_statistics_shape(indexer, 1)) for statistic in (maximum, total)]
@@ -119,40 +171,83 @@ def softmax_statistics(**arguments: Any) -> list[Tensor]:
 @operator(
     f"npu_dense_lightning_indexer_grad_kl_loss(Tensor query, Tensor key, {_INDEXER}, "
     "Tensor softmax_max, Tensor softmax_sum, Tensor softmax_max_index, Tensor softmax_sum_index, "
-    f"float scale_value, *, {_ROPE}, {_SEQUENCES}) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"float scale_value, *, {_ROPE}, {_SEQUENCES}) -> (Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
+    no_effect=_NO_BAND,
 )
-def dense_loss(**arguments: Any) -> list[Tensor]:
-    indexer, names = _indexer(arguments), ("softmax_max_index", "softmax_sum_index")
-    for name in names:
-        checks.require_shape(name, arguments[name], _statistics_shape(indexer, 1))
-    checks.limit_choice("the width of query", arguments["query"].shape[-1], [128])
-    statistics = [arguments[name].reshape(indexer.q.shape[0], 1, -1, 1) for name in names]
+def dense_loss(call: DenseLoss) -> list[Tensor]:
+    """The divergence of the indexer's softmax from attention's, and its gradients.
+
+        p = mean over heads of exp(attention's scores - softmax_max) / softmax_sum
+        q = exp(the indexer's scores - softmax_max_index) / softmax_sum_index
+        loss = sum(p * log(p / q))
+
+    Args:
+        query, key: attention's, with 32, 64 or 128 query heads, 128 wide.
+        query_rope, key_rope: their rotary parts, 64 wide.
+        scale_value: the factor of attention's scores.
+        softmax_max, softmax_sum: attention's, as (B, key heads, S, group) or (key heads, T, group).
+        query_index, key_index, weights, layout, actual_seq_qlen, actual_seq_klen, sparse_mode: as
+            in `npu_dense_lightning_indexer_softmax_lse`.
+        softmax_max_index, softmax_sum_index: that operator's results.
+
+    Returns:
+        The gradients of query_index, key_index and weights, and the loss in float32.
+
+    Evidence: op-plugin's torch_npu-npu_dense_lightning_indexer_grad_kl_loss.md.
+    """
+    indexer = _indexer(call)
+    given = {
+        "softmax_max_index": call.softmax_max_index,
+        "softmax_sum_index": call.softmax_sum_index,
+    }
+    for name, tensor in given.items():
+        checks.require_shape(name, tensor, _statistics_shape(indexer, 1))
+    checks.limit_choice("the width of query", call.query.shape[-1], [128])
+    statistics = [tensor.reshape(indexer.q.shape[0], 1, -1, 1) for tensor in given.values()]
 
     def predict(chunk: Chunk) -> tuple[Tensor, Tensor]:
         maximum, total = map(chunk.span.queries, statistics)
         return (chunk.scores - maximum).exp() / total, chunk.hidden
 
-    return _fit(indexer, arguments, predict)
+    return _fit(indexer, call, predict)
 
 
 @operator(
     f"npu_sparse_lightning_indexer_grad_kl_loss(Tensor query, Tensor key, {_INDEXER}, "
     "Tensor sparse_indices, Tensor softmax_max, Tensor softmax_sum, float scale_value, *, "
     f"{_ROPE}, {_SEQUENCES}, Tensor? sinks=None) -> (Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
+    form=Refuses(absent="sinks"),
+    no_effect=_NO_BAND,
     missing="sinks",
 )
-def sparse_loss(**arguments: Any) -> list[Tensor]:
-    if arguments["sinks"] is not None:
-        checks.absent("sinks")
-    indexer = _indexer(arguments)
-    indices = indexer.picks("sparse_indices", arguments["sparse_indices"])
+def sparse_loss(call: SparseLoss) -> list[Tensor]:
+    """`npu_dense_lightning_indexer_grad_kl_loss` over the picked keys only.
+
+        q = softmax(the indexer's scores of the picked keys)
+        loss = sum over the picked keys of p * log(p / q)
+
+    Args:
+        query, key, query_rope, key_rope, query_index, key_index, weights, softmax_max, softmax_sum,
+            scale_value, layout, actual_seq_qlen, actual_seq_klen, sparse_mode: as in that
+            operator, but query and key are 512 wide.
+        sparse_indices: int32 picks, a multiple of 1024 for each query, up to 8192. -1 is none.
+
+    Returns:
+        The gradients of query_index, key_index and weights, and the loss in float32.
+
+    Evidence: op-plugin's torch_npu-npu_sparse_lightning_indexer_grad_kl_loss.md.
+    """
+    indexer = _indexer(call)
+    indices = indexer.picks("sparse_indices", call.sparse_indices)
     checks.limit_dtype([torch.int32], sparse_indices=indices)
     checks.limit_choice("the number of picks", indices.shape[3], range(1024, 8193, 1024))
-    checks.limit_choice("the width of query", arguments["query"].shape[-1], [512])
+    checks.limit_choice("the width of query", call.query.shape[-1], [512])
 
     def predict(chunk: Chunk) -> tuple[Tensor, Tensor]:
         picked = chunk.span.queries(indices)
         hidden = scattered(chunk, picked, torch.ones_like(picked)) == 0
         return chunk.scores.masked_fill(hidden, -math.inf).softmax(3), hidden
 
-    return _fit(indexer, arguments, predict)
+    return _fit(indexer, call, predict)

@@ -3,10 +3,10 @@
 All tensors are in layout TND.
 """
 
-import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,11 @@ from torch.nn import functional
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient, named
 from torch_npu._ops.define.precision import wide, wide_dtype
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention import core, layouts, ragged
+from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
 from torch_npu._ops.npu.attention.fusion.passes import FusionAttention
 from torch_npu._ops.npu.attention.layouts import COPIES, Span
+from torch_npu._ops.npu.attention.sparse_modes import Mode
 
 QKV = "Tensor query, Tensor key, Tensor value"
 COMPRESSION = "int compress_block_size, int compress_stride"
@@ -63,9 +64,26 @@ def _compress_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 @operator(
     f"npu_nsa_compress(Tensor input, Tensor weight, {COMPRESSION}, *, int[]? actual_seq_len=None)"
     " -> Tensor",
+    A2_A3,
     gradient=Gradient(_compress_gradient),
 )
 def compress(x: Tensor, weight: Tensor, size: int, stride: int, ends: list[int]) -> Tensor:
+    """Compresses sliding windows of each sequence's keys or values to one token each.
+
+        out[w] = sum over i of input[w * compress_stride + i] * weight[i]
+
+    Args:
+        input: float16 or bfloat16 (T, N, D). D is a multiple of 16, up to 256.
+        weight: (compress_block_size, N).
+        compress_block_size, compress_stride: a window's length, up to 128, and its step, up to
+            that. Both are multiples of 16.
+        actual_seq_len: running totals of the lengths.
+
+    Returns:
+        out, with a token for each whole window.
+
+    Evidence: op-plugin's _op_plugin_docs.py.
+    """
     starts = _window_starts(x, weight, size, stride, ends)
     out = x.new_zeros(starts.shape[0], *x.shape[1:], dtype=wide_dtype(x))
     for i in range(size if checks.has_values(x) else 0):
@@ -75,11 +93,25 @@ def compress(x: Tensor, weight: Tensor, size: int, stride: int, ends: list[int])
 
 @operator(
     f"npu_nsa_compress_grad(Tensor grad, Tensor input, Tensor weight, {COMPRESSION}, *, "
-    "int[]? actual_seq_len=None) -> (Tensor, Tensor)"
+    "int[]? actual_seq_len=None) -> (Tensor, Tensor)",
+    A2_A3,
 )
 def compress_grad(
     grad: Tensor, x: Tensor, weight: Tensor, size: int, stride: int, ends: list[int]
 ) -> tuple[Tensor, Tensor]:
+    """The backward pass of `npu_nsa_compress`.
+
+        dinput[w * compress_stride + i] += grad[w] * weight[i]
+
+    Args:
+        grad: the gradient of its result.
+        input, weight, compress_block_size, compress_stride, actual_seq_len: its arguments.
+
+    Returns:
+        The gradients of input and weight.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
     starts, grad = _window_starts(x, weight, size, stride, ends), wide(grad)
     checks.require_shape("grad", grad, (starts.shape[0], *x.shape[1:]))
     dx, dweight = grad.new_zeros(x.shape), grad.new_zeros(weight.shape)
@@ -89,7 +121,8 @@ def compress_grad(
     return dx.to(x.dtype), dweight.to(weight.dtype)
 
 
-class Ranking(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
     """How probabilities of compressed keys become the importance of blocks of the full keys."""
 
     compress_block_size: int
@@ -97,7 +130,7 @@ class Ranking(NamedTuple):
     select_block_size: int
     select_block_count: int
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         check_block_size("select_block_size", self.select_block_size)
         check_block_size("compress_block_size", self.compress_block_size, self.select_block_size)
         check_block_size("compress_stride", self.compress_stride, self.compress_block_size)
@@ -124,18 +157,33 @@ class Ranking(NamedTuple):
         return importance.argsort(descending=True, stable=True)[..., : self.select_block_count]
 
 
-def _dense_options(arguments: dict[str, Any]) -> dict[str, Any]:
+@dataclass(frozen=True, kw_only=True)
+class Compressed(Ranking):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale_value: float
+    head_num: int
+    topk_mask: Tensor | None
+    atten_mask: Tensor | None
+    actual_seq_qlen: list[int] | None
+    actual_cmp_seq_kvlen: list[int] | None
+    actual_sel_seq_kvlen: list[int] | None
+
+
+def _dense_options(call: Compressed | Call) -> dict[str, Any]:
     """The same attention, in the terms of `npu_fusion_attention`."""
-    names = "query", "key", "value", "head_num", "atten_mask", "actual_seq_qlen"
-    options = {"input_layout": "TND", "sparse_mode": 1}
-    options["actual_seq_kvlen"] = arguments["actual_cmp_seq_kvlen"]
-    return options | {name: arguments[name] for name in names}
+    return {
+        "query": call.query, "key": call.key, "value": call.value, "head_num": call.head_num,
+        "input_layout": "TND", "atten_mask": call.atten_mask, "sparse_mode": 1,
+        "actual_seq_qlen": call.actual_seq_qlen, "actual_seq_kvlen": call.actual_cmp_seq_kvlen,
+    }  # fmt: skip
 
 
 def _compress_attention_gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
     out, _, maximum, total = call.results
     grads = torch.ops.npu.npu_fusion_attention_grad(
-        **_dense_options(vars(call)), dy=dy, attention_in=out, softmax_max=maximum,
+        **_dense_options(call), dy=dy, attention_in=out, softmax_max=maximum,
         softmax_sum=total, scale_value=call.scale_value,
     )  # fmt: skip
     return named("query key value", grads[:3])
@@ -146,36 +194,55 @@ def _compress_attention_gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
     f"{SELECTION}, *, Tensor? topk_mask=None, Tensor? atten_mask=None, "
     "int[]? actual_seq_qlen=None, int[]? actual_cmp_seq_kvlen=None, "
     "int[]? actual_sel_seq_kvlen=None) -> (Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
     gradient=Gradient(_compress_attention_gradient, saved_results=[0, 2, 3]),
 )
-def compress_attention(*, topk_mask: Tensor | None, **arguments: Any) -> tuple[Tensor, ...]:
-    """Blocks where `topk_mask` is set are always picked."""
-    ranking, scale = Ranking(*map(arguments.__getitem__, Ranking._fields)), arguments["scale_value"]
-    ranking.check()
-    attention = FusionAttention(scale=scale, **_dense_options(arguments))
-    q, k, spans = attention.q, attention.k, attention.spans
-    ends = arguments["actual_sel_seq_kvlen"]
-    counts = [s.stop - s.start for s in layouts.sequences("actual_sel_seq_kvlen", ends, k.shape[2])]
-    checks.require(len(counts) == len(spans), f"actual_sel_seq_kvlen needs {len(spans)} totals.")
-    checks.require_shape("topk_mask", topk_mask, (max(s.size[0] for s in spans), max(counts)))
-    checks.limit_dtype(checks.HALVES, query=q)
-    checks.limit_range("select_block_count", ranking.select_block_count, 1, 32)
+def compress_attention(call: Compressed) -> tuple[Tensor, ...]:
+    """Attention to compressed keys, which also ranks the blocks of the full keys.
 
-    out, maximum, total = attention.forward()
-    indices = q.new_zeros(q.shape[2], k.shape[1], ranking.select_block_count, dtype=torch.int32)
+        p = softmax(query @ key^T * scale_value), out = p @ value
+        a block's importance = p, summed over a group's heads and the windows that overlap it
+
+    Args:
+        query, key, value: float16 or bfloat16 (T, N, D). Key and value are compressed.
+        scale_value, head_num: the factor of the scores, and the query's heads.
+        compress_block_size, compress_stride: as in `npu_nsa_compress`.
+        select_block_size, select_block_count: a block's tokens, and how many to pick, up to 32.
+        topk_mask: (queries, blocks). A block where it is set is always picked.
+        atten_mask: (queries, keys). True hides a score.
+        actual_seq_qlen, actual_cmp_seq_kvlen, actual_sel_seq_kvlen: running totals of the queries,
+            the compressed keys and the blocks.
+
+    Returns:
+        out; the picked blocks, best first, in int32; and softmax_max and softmax_sum, as
+        `npu_fusion_attention` gives them.
+
+    Evidence: op-plugin's _op_plugin_docs.py.
+    """
+    attention = FusionAttention(scale=call.scale_value, **_dense_options(call))
+    (q, k, _), spans, forced = attention.operands, attention.spans, call.topk_mask
+    runs = layouts.sequences("actual_sel_seq_kvlen", call.actual_sel_seq_kvlen, k.shape[2])
+    counts = [run.stop - run.start for run in runs]
+    checks.require(len(counts) == len(spans), f"actual_sel_seq_kvlen needs {len(spans)} totals.")
+    checks.require_shape("topk_mask", forced, (max(s.size[0] for s in spans), max(counts)))
+    checks.limit_dtype(checks.HALVES, query=q)
+    checks.limit_range("select_block_count", call.select_block_count, 1, 32)
+
+    out, maximum, total = attention.forward(attention.given_stream)
+    indices = q.new_zeros(q.shape[2], k.shape[1], call.select_block_count, dtype=torch.int32)
     patterns = attention.masking.patterns(spans) if checks.has_values(q) else ()
     for span, blocks, masking in zip(spans, counts, patterns, strict=False):
-        pattern = core.Pattern(scale, **masking)
-        for rows, weights in core.probabilities(wide(span.queries(q)), wide(span.keys(k)), pattern):
-            importance = ranking.importance(weights, k.shape[1], blocks)
-            if topk_mask is not None:
-                importance.masked_fill_(topk_mask[rows, :blocks].bool(), math.inf)
-            indices[span.rows][rows] = ranking.best(importance)[0].transpose(0, 1)
+        pattern = masking._replace(scale=call.scale_value)
+        for rows, weights in core.probabilities(span.queries(q), span.keys(k), pattern):
+            importance = call.importance(weights, k.shape[1], blocks)
+            if forced is not None:
+                importance.masked_fill_(forced[rows, :blocks].bool(), math.inf)
+            indices[span.rows][rows] = call.best(importance)[0].transpose(0, 1)
     return out, indices, maximum, total
 
 
-def selection(indices: Tensor, size: int, keys: int, group: int, **fields: Any) -> core.Pattern:
-    """Attention to the blocks in `indices`, which is (row, key head, count). -1 picks nothing."""
+def unselected(indices: Tensor, size: int, keys: int, group: int) -> core.Term:
+    """Hides all but the blocks in `indices`, which is (row, key head, count). -1 picks nothing."""
     blocks = -(-keys // size)
     checks.require_indices("topk_indices", indices, -1, blocks)
     skipped = indices.new_ones(*indices.shape[:2], blocks + 1, dtype=torch.bool)
@@ -185,34 +252,57 @@ def selection(indices: Tensor, size: int, keys: int, group: int, **fields: Any) 
         heads = torch.arange(block.heads.start, block.heads.stop, device=indices.device)
         return skipped[heads // group, block.rows][..., block.positions(indices.device)[1] // size]
 
-    return core.Pattern(hidden=hidden, **fields)
+    return hidden
 
 
-def _prepare_selection(
-    query: Tensor, key: Tensor, value: Tensor, topk_indices: Tensor, scale_value: float,
-    head_num: int, select_block_size: int, select_block_count: int, atten_mask: Tensor | None,
-    **ends: list[int] | None,
-) -> tuple[ragged.Operands, ragged.Parts]:  # fmt: skip
-    """Any `atten_mask` makes the attention causal from the top left, as on the chip."""
-    q, k, v = layouts.all_by_head("TND", query=query, key=key, value=value)
+@dataclass(frozen=True, kw_only=True)
+class Selected:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    topk_indices: Tensor
+    scale_value: float
+    head_num: int
+    select_block_size: int
+    select_block_count: int
+    atten_mask: Tensor | None
+    actual_seq_qlen: list[int] | None
+    actual_seq_kvlen: list[int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectedBackward(Selected):
+    grad: Tensor
+    attention_out: Tensor
+    softmax_max: Tensor
+    softmax_sum: Tensor
+
+
+def _prepare_selection(call: Selected) -> tuple[ragged.Operands, ragged.Parts]:
+    q, k, v = layouts.all_by_head("TND", query=call.query, key=call.key, value=call.value)
+    indices, size, count = call.topk_indices, call.select_block_size, call.select_block_count
     layouts.check_heads(q, k, v)
-    checks.require_choice("head_num", head_num, [q.shape[1]])
-    checks.require_shape("topk_indices", topk_indices, (q.shape[2], k.shape[1], select_block_count))
-    checks.require_rank("atten_mask", atten_mask, 2)
-    check_block_size("select_block_size", select_block_size)
-    checks.limit_same_dtype(checks.HALVES, query=query, key=key, value=value)
-    checks.limit_dtype([torch.int32], topk_indices=topk_indices)
-    checks.limit_range("select_block_count", select_block_count, 1, 32)
+    checks.require_choice("head_num", call.head_num, [q.shape[1]])
+    checks.require_shape("topk_indices", indices, (q.shape[2], k.shape[1], count))
+    checks.require_rank("atten_mask", call.atten_mask, 2)
+    check_block_size("select_block_size", size)
+    checks.limit_same_dtype(checks.HALVES, query=q, key=k, value=v)
+    checks.limit_dtype([torch.int32], topk_indices=indices)
+    checks.limit_range("select_block_count", count, 1, 32)
     checks.limit_choice("the widths of query and value", (q.shape[3], v.shape[3]), [(192, 128)])
-    spans, group = layouts.packed_spans(q, k, **ends), q.shape[1] // k.shape[1]
+    ends = ("actual_seq_qlen", call.actual_seq_qlen), ("actual_seq_kvlen", call.actual_seq_kvlen)
+    spans, group = layouts.find_spans(q, k, True, *ends), q.shape[1] // k.shape[1]
     checks.limit_range("the number of heads in a group", group, 1, 32)
-    after = core.UNLIMITED if atten_mask is None else 0
-    pattern = functools.partial(selection, group=group, scale=scale_value, after=after)
+    mode = Mode.FULL_MASK if call.atten_mask is None else Mode.TOP_LEFT_CAUSAL
 
     def parts() -> Iterator[tuple[Span, core.Pattern]]:
         for span in spans:
-            checks.limit_multiple("the number of keys", span.size[1], select_block_size)
-            yield span, pattern(topk_indices[span.rows], select_block_size, span.size[1])
+            checks.limit_multiple("the number of keys", span.size[1], size)
+            hidden = unselected(indices[span.rows], size, span.size[1], group)
+            yield (
+                span,
+                sparse_modes.pattern(mode, span)._replace(scale=call.scale_value, hidden=hidden),
+            )
 
     return (q, k, v), parts()
 
@@ -225,21 +315,58 @@ def _select_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 
 @operator(
     f"npu_nsa_select_attention({QKV}, {_SELECT_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    A2_A3,
     gradient=Gradient(_select_gradient, saved_results=[0, 1, 2]),
 )
-def select_attention(**arguments: Any) -> tuple[Tensor, ...]:
-    operands, parts = _prepare_selection(**arguments)
+def select_attention(call: Selected) -> tuple[Tensor, ...]:
+    """Attention of each query to the blocks of keys that were picked for it.
+
+        out = softmax(query @ key^T * scale_value, over the picked blocks) @ value
+
+    Args:
+        query, key, value: float16 or bfloat16 (T, N, D), where D is 192, 192 and 128.
+        topk_indices: int32 (T, key heads, select_block_count). -1 picks nothing.
+        scale_value, head_num: the factor of the scores, and the query's heads.
+        select_block_size, select_block_count: a block's tokens, and the picks, up to 32.
+        atten_mask: any matrix makes the attention causal from the top left.
+        actual_seq_qlen, actual_seq_kvlen: running totals of the lengths.
+
+    Returns:
+        out, and softmax_max and softmax_sum as (T, N, 8), ordered by token.
+
+    Differences: a block that is picked twice counts once, where the chip gathers it twice. The
+    mask's effect is inferred from the host code, which fixes sparse_mode at 2.
+
+    Evidence: op-plugin's _op_plugin_docs.py and op_plugin_functions.yaml.
+    """
+    operands, parts = _prepare_selection(call)
     out, *statistics = (layouts.from_heads(t, "TND") for t in ragged.forward(*operands, parts))
-    return out.to(operands[0].dtype), *(t.expand(-1, -1, COPIES) for t in statistics)
+    return out, *(t.expand(-1, -1, COPIES) for t in statistics)
 
 
 @operator(
     f"npu_nsa_select_attention_grad(Tensor grad, {QKV}, Tensor attention_out, Tensor softmax_max, "
-    f"Tensor softmax_sum, {_SELECT_OPTIONS}) -> (Tensor, Tensor, Tensor)"
+    f"Tensor softmax_sum, {_SELECT_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    A2_A3,
 )
-def select_attention_grad(**arguments: Any) -> list[Tensor]:
-    saved = {n: arguments.pop(n) for n in ("grad", "attention_out", "softmax_max", "softmax_sum")}
-    (q, k, v), parts = _prepare_selection(**arguments)
+def select_attention_grad(call: SelectedBackward) -> list[Tensor]:
+    """The backward pass of `npu_nsa_select_attention`.
+
+        dscores = softmax(scores) * (grad @ value^T - sum(grad * attention_out))
+
+    Args:
+        grad, attention_out, softmax_max, softmax_sum: the gradient of its result, and its results.
+        query, key, value, topk_indices, scale_value, head_num, select_block_size,
+            select_block_count, atten_mask, actual_seq_qlen, actual_seq_kvlen: its arguments.
+
+    Returns:
+        The gradients of query, key and value.
+
+    Evidence: op-plugin's op_plugin_functions.yaml.
+    """
+    saved = {"grad": call.grad, "attention_out": call.attention_out}
+    saved |= {"softmax_max": call.softmax_max, "softmax_sum": call.softmax_sum}
+    (q, k, v), parts = _prepare_selection(call)
     for name, tensor in saved.items():
         width = COPIES if name.startswith("softmax") else v.shape[3]
         checks.require_shape(name, tensor, (q.shape[2], q.shape[1], width))

@@ -1,17 +1,18 @@
 """Latent attention in which each query sees only the blocks of keys that it names."""
 
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.gradients import Call, Gradient
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.npu.attention import sequence as core
+from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Refuses
+from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.precision import wide_dtype
+from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
+from torch_npu._ops.npu.attention.layouts import Span
 from torch_npu._ops.npu.cache import pages
 from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 
@@ -25,35 +26,87 @@ _OPTIONS = (
     'int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3, '
     f"int pre_tokens={_NO_WINDOW}, int next_tokens={_NO_WINDOW}, int attention_mode=0"
 )
-_DIFFERENTIABLE = ("query", "key", "value", "query_rope", "key_rope")
+Index = tuple[Tensor, ...]  # picks tokens from `key`
 
 
-def _check(call: Any, largest_block: int) -> None:
-    query, key, indices = call.query, call.key, call.sparse_indices
-    checks.require_choice("layout_query", call.layout_query, ("BSND", "TND"))
-    checks.require_choice("layout_kv", call.layout_kv, (call.layout_query, "PA_BSND"))
-    checks.require_choice("sparse_mode", call.sparse_mode, (0, 3))
-    checks.require_choice("pre_tokens", call.pre_tokens, [_NO_WINDOW])
-    checks.require_choice("next_tokens", call.next_tokens, [_NO_WINDOW])
-    checks.require_rank("query", query, len(call.layout_query))
-    paged, packed = call.layout_kv == "PA_BSND", call.layout_query == "TND"
+@dataclass(frozen=True, kw_only=True)
+class Sparse:
+    """The backward operator has one layout, and takes None for each default."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    sparse_indices: Tensor
+    scale_value: float
+    sparse_block_size: int
+    actual_seq_lengths_query: Tensor | None
+    actual_seq_lengths_kv: Tensor | None
+    layout_query: str | None
+    sparse_mode: int | None
+    pre_tokens: int | None
+    next_tokens: int | None
+    layout_kv: str | None = None
+    block_table: Tensor | None = None
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
+    sinks: Tensor | None = None
+    attention_mode: int = 2
+    return_softmax_lse: bool = False
+
+    @property
+    def layout(self) -> str:
+        return "BSND" if self.layout_query is None else self.layout_query
+
+    @property
+    def mode(self) -> int:
+        return 3 if self.sparse_mode is None else self.sparse_mode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward(Sparse):
+    d_out: Tensor
+    out: Tensor
+    softmax_max: Tensor
+    softmax_sum: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantised(Sparse):
+    key_quant_mode: int
+    value_quant_mode: int
+    key_dequant_scale: Tensor | None
+    value_dequant_scale: Tensor | None
+    quant_scale_repo_mode: int
+    tile_size: int
+    rope_head_dim: int
+
+
+def _check(call: Sparse, largest_block: int) -> None:
+    query, key, indices, layout = call.query, call.key, call.sparse_indices, call.layout
+    layout_kv = layout if call.layout_kv is None else call.layout_kv
+    checks.require_choice("layout_query", layout, ("BSND", "TND"))
+    checks.require_choice("layout_kv", layout_kv, (layout, "PA_BSND"))
+    checks.require_choice("sparse_mode", call.mode, (0, 3))
+    for name, tokens in ("pre_tokens", call.pre_tokens), ("next_tokens", call.next_tokens):
+        checks.require_choice(name, _NO_WINDOW if tokens is None else tokens, [_NO_WINDOW])
+    checks.require_rank("query", query, len(layout))
+    paged, packed = layout_kv == "PA_BSND", layout == "TND"
     rows = (None, None) if paged else (None,) if packed else (query.shape[0], None)
     checks.require_shape("key", key, (*rows, 1, None))
     checks.require_shape("value", call.value, (*key.shape[:-1], None))
     checks.require_shape("sparse_indices", indices, (*query.shape[:-2], 1, None))
-    for name in ("query", "key", "sparse_indices"):
-        checks.require(getattr(call, name).numel() > 0, f"{name} is empty.")
+    for name, tensor in ("query", query), ("key", key), ("sparse_indices", indices):
+        checks.require(tensor.numel() > 0, f"{name} is empty.")
     checks.require(
         paged == (call.block_table is not None), "block_table goes with layout_kv 'PA_BSND'."
     )
     own, keys = call.actual_seq_lengths_query, call.actual_seq_lengths_kv
     checks.require(not packed or own is not None, "'TND' needs actual_seq_lengths_query.")
     checks.require(
-        not (packed or paged) or keys is not None,
-        f"{call.layout_kv!r} needs actual_seq_lengths_kv.",
+        not (packed or paged) or keys is not None, f"{layout_kv!r} needs actual_seq_lengths_kv."
     )
     checks.require_shape("actual_seq_lengths_query", own, (None if packed else query.shape[0],))
-    batch = own.shape[0] if packed else query.shape[0]
+    batch = query.shape[0] if own is None else own.shape[0]
     checks.require_shape("actual_seq_lengths_kv", keys, (batch,))
     checks.require_shape("sinks", call.sinks, query.shape[-2:-1])
     checks.require(call.sparse_block_size > 0, "sparse_block_size must be positive.")
@@ -67,13 +120,13 @@ def _check(call: Any, largest_block: int) -> None:
     checks.limit_choice("the number of query's heads", query.shape[-2], HEAD_COUNTS)
     sizes = [size for size in HEAD_COUNTS if size <= largest_block]
     checks.limit_choice("sparse_block_size", call.sparse_block_size, sizes)
-    if paged:
+    if call.block_table is not None:
         pages.check_table("block_table", call.block_table, batch)
         checks.limit_multiple("key's block size", key.shape[1], max(16, call.sparse_block_size))
         checks.limit_range("key's block size", key.shape[1], 16, 1024)
 
 
-def _check_plain(call: Any) -> None:
+def _check_plain(call: Sparse) -> None:
     _check(call, largest_block=128)
     query, key, rope = call.query, call.key, call.query_rope
     checks.require_shape("key", key, (*key.shape[:-1], query.shape[-1]))
@@ -86,70 +139,73 @@ def _check_plain(call: Any) -> None:
         checks.require_shape("key_rope", call.key_rope, (*key.shape[:-1], rope.shape[-1]))
         checks.limit_choice("the last size of query_rope", rope.shape[-1], [64])
     checks.limit_choice("the last size of query", query.shape[-1], [512])
-    checks.limit_same_dtype(checks.HALVES, **{n: getattr(call, n) for n in _DIFFERENTIABLE})
+    checks.limit_same_dtype(
+        checks.HALVES,
+        query=query,
+        key=key,
+        value=call.value,
+        query_rope=rope,
+        key_rope=call.key_rope,
+    )
 
 
-def _spans(name: str, lengths: Tensor | None, tensor: Tensor) -> list[slice]:
-    """Where each sequence lies among the tensor's tokens, counted through the whole batch."""
-    if tensor.dim() == 3:
-        assert lengths is not None
-        return core.spans_from_ends(name, lengths.tolist(), len(tensor))
-    batch, room = tensor.shape[:2]
-    if lengths is not None:
-        checks.require_indices(name, lengths, 0, room + 1)
-    counts = [room] * batch if lengths is None else lengths.tolist()
-    return [slice(i * room, i * room + count) for i, count in enumerate(counts)]
-
-
-def _selections(call: Any) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
-    """Each query's number, and an index into `key` that picks the tokens it sees, if any."""
-    key, step, paged = call.key, call.sparse_block_size, call.block_table is not None
-    queries = _spans("actual_seq_lengths_query", call.actual_seq_lengths_query, call.query)
-    if paged:
-        room = call.block_table.shape[1] * key.shape[1]
+def _selections(call: Sparse, q: Tensor) -> Iterator[tuple[Span, Index]]:
+    """Each query that sees anything, with an index of the tokens that it sees."""
+    key, table, step = call.key, call.block_table, call.sparse_block_size
+    lengths = [
+        (f"actual_seq_lengths_{side}", None if given is None else given.tolist())
+        for side, given in [
+            ("query", call.actual_seq_lengths_query),
+            ("kv", call.actual_seq_lengths_kv),
+        ]
+    ]
+    k = layouts.by_head("key", key, call.layout) if table is None else None
+    if table is not None and call.actual_seq_lengths_kv is not None:
+        room = table.shape[1] * key.shape[1]
         checks.require_indices("actual_seq_lengths_kv", call.actual_seq_lengths_kv, 0, room + 1)
-        keys = [slice(0, length) for length in call.actual_seq_lengths_kv.tolist()]
-    else:
-        keys = _spans("actual_seq_lengths_kv", call.actual_seq_lengths_kv, key)
-    blocks = call.sparse_indices.flatten(0, -2).long()
+    blocks = layouts.by_head("sparse_indices", call.sparse_indices.long(), call.layout)
     within = torch.arange(step, device=key.device)
-    for i, (own, span) in enumerate(zip(queries, keys, strict=True)):
-        for token in range(own.start, own.stop):
-            visible = core.size(span) - (own.stop - 1 - token if call.sparse_mode == 3 else 0)
-            positions = (blocks[token, :, None] * step + within).flatten()
-            positions = positions[(positions >= 0) & (positions < visible)]
-            if len(positions) == 0:
+    for i, span in enumerate(layouts.find_spans(q, k, call.layout == "TND", *lengths)):
+        after = sparse_modes.pattern(call.mode, span).after
+        for row, token in enumerate(range(span.rows.start, span.rows.stop)):
+            one = span._replace(rows=slice(token, token + 1))
+            seen = (one.queries(blocks)[..., None] * step + within).flatten()
+            seen = seen[(seen >= 0) & (seen < min(row + after + 1, span.size[1]))]
+            if len(seen) == 0:
                 continue
-            if paged:
-                numbers = call.block_table[i][positions // key.shape[1]].long()
+            if table is not None:
+                numbers = table[i][seen // key.shape[1]].long()
                 checks.require_indices("block_table", numbers, 0, len(key))
-                yield token, (numbers, positions % key.shape[1])
-            elif key.dim() == 4:
-                yield token, (torch.full_like(positions, i), positions)
+                yield one, (numbers, seen % key.shape[1])
             else:
-                yield token, (positions + span.start,)
+                batch = [torch.full_like(seen, i)] if key.dim() == 4 else []
+                yield one, (*batch, seen + span.columns.start)
 
 
-def _with_rope(main: Tensor, rope: Tensor | None, index: Any = ...) -> Tensor:
-    return wide(main[index] if rope is None else torch.cat([main[index], rope[index]], -1))
+def _read(call: Sparse, index: Index) -> list[Tensor]:
+    key = layouts.with_rope(
+        call.key[index], None if call.key_rope is None else call.key_rope[index]
+    )
+    return layouts.all_by_head("TND", key=key, value=call.value[index])
 
 
-def _attend(call: Any, queries: Tensor, size: int, read: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and each head's largest score and sum. `read(index)` gives keys and values."""
-    flat = queries.flatten(0, -3)
-    result = flat.new_zeros(*flat.shape[:2], size)
-    peaks, totals = flat.new_zeros(flat.shape[:2]), flat.new_zeros(flat.shape[:2])
-    for token, index in _selections(call) if checks.has_values(queries) else ():
-        key, value = read(index)
-        scores = flat[token] @ key[:, 0].T * call.scale_value
-        if call.sinks is not None:
-            scores = torch.cat([scores, call.sinks[:, None]], 1)
-        peak, total = core.exponentiate_(scores)
-        result[token] = scores[:, : len(value)] @ value[:, 0] / total
-        peaks[token], totals[token] = peak[:, 0], total[:, 0]
-    shape = _statistics_shape(call.query)
-    result = result.view(*queries.shape[:-1], size).to(call.query.dtype)
-    return result, peaks.view(shape), totals.view(shape)
+def _queries(call: Sparse) -> Tensor:
+    return layouts.by_head("query", layouts.with_rope(call.query, call.query_rope), call.layout)
+
+
+def _attend(call: Sparse, width: int, read: Callable[[Index], list[Tensor]]) -> core.Result:
+    """In the layouts of the results. `read` gives keys and values by head."""
+    q, pattern = _queries(call), core.Pattern(call.scale_value, sink=call.sinks)
+
+    def sequences() -> Iterator[tuple[Span, Tensor, Tensor, core.Pattern]]:
+        for span, index in _selections(call, q):
+            k, v = read(index)
+            yield span, k, v, pattern
+
+    out, *statistics = (
+        layouts.from_heads(x, call.layout) for x in ragged.each(q, sequences(), width, q.dtype)
+    )
+    return core.Result(out, *(x.reshape(_statistics_shape(call.query)) for x in statistics))
 
 
 def _statistics_shape(query: Tensor) -> tuple[int, ...]:
@@ -157,42 +213,62 @@ def _statistics_shape(query: Tensor) -> tuple[int, ...]:
 
 
 def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    if not call.return_softmax_lse or call.sinks is not None:
-        raise RuntimeError(
-            "npu_sparse_flash_attention: the gradient needs return_softmax_lse=True, and no sinks."
-        )
+    checks.require(
+        call.return_softmax_lse and call.sinks is None,
+        "the gradient needs return_softmax_lse=True, and no sinks.",
+    )
     found = torch.ops.npu.npu_sparse_flash_attention_grad(
         call.query, call.key, call.value, call.sparse_indices, grad, *call.results,
         call.scale_value, call.sparse_block_size, call.query_rope, call.key_rope,
         call.actual_seq_lengths_query, call.actual_seq_lengths_kv, call.layout_query,
         call.sparse_mode,
     )  # fmt: skip
-    return dict(zip(_DIFFERENTIABLE, found, strict=True))
+    return named("query key value query_rope key_rope", found)
 
 
 @operator(
     f"npu_sparse_flash_attention({_INPUTS}, float scale_value, *, {_LENGTHS}, "
     f"Tensor? query_rope=None, Tensor? key_rope=None, {_OPTIONS}, bool return_softmax_lse=False, "
     "Tensor? sinks=None) -> (Tensor, Tensor, Tensor)",
+    A2_A3,
     gradient=Gradient(_gradient, saved_results=[0, 1, 2]),
 )
-def sparse_flash_attention(**given: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = SimpleNamespace(**given)
+def sparse_flash_attention(call: Sparse) -> tuple[Tensor, Tensor, Tensor]:
+    """Latent attention in which each query sees only the blocks of keys that it names.
+
+        scores = (query @ key^T + query_rope @ key_rope^T) * scale_value, over the named keys
+        out = softmax(scores) @ value
+
+    Args:
+        query: float16 or bfloat16, 512 wide. Its heads number a power of two, up to 128.
+        key, value: 512 wide, with one head.
+        query_rope, key_rope: their rotary parts, 64 wide.
+        sparse_indices, sparse_block_size: each query's blocks in int32, where -1 is none, and the
+            tokens in a block, a power of two up to 128.
+        scale_value: multiplies the scores.
+        layout_query, layout_kv: "BSND" or "TND". The keys' may be "PA_BSND", with block_table.
+        actual_seq_lengths_query, actual_seq_lengths_kv: int32 lengths, or running totals in TND.
+        sparse_mode: 0 sees all keys, and 3 is causal from the bottom right.
+        pre_tokens, next_tokens: must keep their defaults.
+        attention_mode: must be 2.
+        return_softmax_lse: whether to give the statistics, which a gradient needs. Not if paged.
+        sinks: a further score for each head. Only the `generic` chip takes it.
+
+    Returns:
+        out, and softmax_max and softmax_sum, as (B, 1, S, N) or (1, T, N), or else empty.
+
+    Evidence: op-plugin's torch_npu-npu_sparse_flash_attention.md.
+    """
     _check_plain(call)
     checks.limit_choice("attention_mode", call.attention_mode, [2])
     checks.require(
         not call.return_softmax_lse or call.block_table is None,
         "return_softmax_lse cannot go with layout_kv 'PA_BSND'.",
     )
-    result, peaks, totals = _attend(
-        call,
-        _with_rope(call.query, call.query_rope),
-        call.value.shape[-1],
-        lambda index: (_with_rope(call.key, call.key_rope, index), wide(call.value[index])),
-    )
+    found = _attend(call, call.value.shape[-1], lambda index: _read(call, index))
     if call.return_softmax_lse:
-        return result, peaks, totals
-    return result, peaks.new_empty(0), totals.new_empty(0)
+        return found
+    return found.out, found.maximum.new_empty(0), found.total.new_empty(0)
 
 
 @operator(
@@ -201,40 +277,56 @@ def sparse_flash_attention(**given: Any) -> tuple[Tensor, Tensor, Tensor]:
     "Tensor? key_rope=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, "
     f'str? layout="BSND", int? sparse_mode=3, int? pre_tokens={_NO_WINDOW}, '
     f"int? next_tokens={_NO_WINDOW}, int? attention_mode=0) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    A2_A3,
+    aliases={
+        "layout": "layout_query",
+        "actual_seq_qlen": "actual_seq_lengths_query",
+        "actual_seq_kvlen": "actual_seq_lengths_kv",
+    },
+    no_effect="attention_mode",
 )
-def sparse_flash_attention_grad(**given: Any) -> tuple[Tensor, ...]:
-    defaults = {
-        "layout": "BSND",
-        "sparse_mode": 3,
-        "pre_tokens": _NO_WINDOW,
-        "next_tokens": _NO_WINDOW,
-    }
-    call = SimpleNamespace(**given | {n: v for n, v in defaults.items() if given[n] is None})
-    call.layout_query = call.layout_kv = call.layout
-    call.actual_seq_lengths_query = call.actual_seq_qlen
-    call.actual_seq_lengths_kv = call.actual_seq_kvlen
-    call.block_table = call.sinks = None
-    _check_plain(call)
-    for name in ("d_out", "out"):
-        checks.require_shape(name, given[name], call.query.shape)
-    for name in ("softmax_max", "softmax_sum"):
-        checks.require_shape(name, given[name], _statistics_shape(call.query))
+def sparse_flash_attention_grad(call: Backward) -> tuple[Tensor, ...]:
+    """The backward pass of `npu_sparse_flash_attention`, for keys that are not paged.
 
-    queries, keys = _with_rope(call.query, call.query_rope), _with_rope(call.key, call.key_rope)
-    d_queries, d_keys, d_values = (
-        x.new_zeros(x.shape, dtype=queries.dtype) for x in (queries, keys, call.value)
+        dscores = exp(scores - softmax_max) / softmax_sum * (d_out @ value^T - sum(d_out * out))
+
+    Args:
+        d_out, out, softmax_max, softmax_sum: the gradient of its result, and its results.
+        query, key, value, sparse_indices, scale_value, sparse_block_size, query_rope, key_rope,
+            sparse_mode, pre_tokens, next_tokens: its arguments.
+        actual_seq_qlen, actual_seq_kvlen, layout: its lengths, and the layout of all the tensors.
+
+    Returns:
+        The gradients of query, key, value, query_rope and key_rope. The last two may be empty.
+
+    Differences: only the shape of out is read. Its values are computed again, unrounded.
+
+    Evidence: op-plugin's SparseFlashAttentionGradKernelNpuOpApi.cpp.
+    """
+    _check_plain(call)
+    for name, tensor in ("d_out", call.d_out), ("out", call.out):
+        checks.require_shape(name, tensor, call.query.shape)
+    statistics = {"softmax_max": call.softmax_max, "softmax_sum": call.softmax_sum}
+    for name, tensor in statistics.items():
+        checks.require_shape(name, tensor, _statistics_shape(call.query))
+        statistics[name] = tensor.reshape(*call.query.shape[:-1], 1)
+
+    q, pattern = _queries(call), core.Pattern(call.scale_value)
+    dout, *saved = layouts.all_by_head(call.layout, d_out=call.d_out, **statistics)
+    dq, d_keys, d_values = (
+        q.new_zeros(shape, dtype=wide_dtype(q))
+        for shape in (q.shape, (*call.key.shape[:-1], q.shape[3]), call.value.shape)
     )
-    flat, grads, d_flat = (x.flatten(0, -3) for x in (queries, wide(call.d_out), d_queries))
-    peaks, totals = (x.flatten(0, -2)[..., None] for x in (call.softmax_max, call.softmax_sum))
-    for token, index in _selections(call) if checks.has_values(queries) else ():
-        key, value = keys[index][:, 0], wide(call.value[index])[:, 0]
-        weights = (flat[token] @ key.T * call.scale_value - peaks[token]).exp() / totals[token]
-        pulls = grads[token] @ value.T
-        d_scores = weights * (pulls - (weights * pulls).sum(1, keepdim=True)) * call.scale_value
-        d_flat[token] = d_scores @ key
-        d_keys.index_put_(index, (d_scores.T @ flat[token])[:, None], accumulate=True)
-        d_values.index_put_(index, (weights.T @ grads[token])[:, None], accumulate=True)
+    for span, index in _selections(call, q) if checks.has_values(q) else ():
+        k, v = _read(call, index)
+        unrounded = core.forward(span.queries(q), k, v, pattern).out
+        result = core.Result(unrounded, *map(span.queries, saved))
+        own, dk, dv = core.backward(span.queries(dout), span.queries(q), k, v, result, pattern)
+        span.queries(dq).copy_(own)
+        d_keys.index_put_(index, layouts.from_heads(dk, "TND"), accumulate=True)
+        d_values.index_put_(index, layouts.from_heads(dv, "TND"), accumulate=True)
+    d_queries = layouts.from_heads(dq, call.layout)
     size, plain = call.query.shape[-1], call.query_rope is None
     ropes = [x.new_empty(0) if plain else x[..., size:] for x in (d_queries, d_keys)]
     found = d_queries[..., :size], d_keys[..., :size], d_values, *ropes
@@ -246,21 +338,39 @@ def sparse_flash_attention_grad(**given: Any) -> tuple[Tensor, ...]:
     "int value_quant_mode, *, Tensor? key_dequant_scale=None, Tensor? value_dequant_scale=None, "
     f"{_LENGTHS}, {_OPTIONS}, int quant_scale_repo_mode=1, int tile_size=128, "
     "int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None) "
-    "-> Tensor"
+    "-> Tensor",
+    A2_A3,
+    form=Refuses(overrides="key_dtype value_dtype"),
 )
-def kv_quant_sparse_flash_attention(**given: Any) -> Tensor:
-    """A key is int8 values, then the bytes of its rope part and of each tile's float32 scale."""
-    call = SimpleNamespace(**given)
-    dtype_codes.refuse_overrides(key_dtype=call.key_dtype, value_dtype=call.value_dtype)
+def kv_quant_sparse_flash_attention(call: Quantised) -> Tensor:
+    """`npu_sparse_flash_attention` to int8 keys, which double as the values.
+
+        latent = a key's int8 values * the scale of their tile
+        out = softmax(query @ [latent, rope]^T * scale_value, over the named keys) @ latent
+
+    Args:
+        query: float16 or bfloat16, 576 wide with its rotary part last.
+        key: int8. A token has its values, then the bytes of its rotary part and of each tile's
+            float32 scale.
+        value: int8, with the same tokens. Only its shape is read.
+        tile_size, rope_head_dim: 128 and 64.
+        key_quant_mode, value_quant_mode, attention_mode, quant_scale_repo_mode: 2, 2, 2 and 1.
+        key_dequant_scale, value_dequant_scale: must be None.
+        sparse_indices, scale_value, block_table, actual_seq_lengths_query, actual_seq_lengths_kv,
+            sparse_block_size, layout_query, layout_kv, sparse_mode, pre_tokens, next_tokens, sinks:
+            as in `npu_sparse_flash_attention`, with up to 16 tokens in a block.
+
+    Returns:
+        out, 512 wide.
+
+    Evidence: op-plugin's torch_npu-npu_kv_quant_sparse_flash_attention.md, and vllm-ascend's
+    device_op.py, which passes one tensor as key and value to its own build of the operator.
+    """
     _check(call, largest_block=16)
-    only = {
-        "key_quant_mode": 2,
-        "value_quant_mode": 2,
-        "attention_mode": 2,
-        "quant_scale_repo_mode": 1,
-    }
-    for name, value in only.items():
-        checks.require_choice(name, given[name], [value])
+    checks.require_choice("key_quant_mode", call.key_quant_mode, [2])
+    checks.require_choice("value_quant_mode", call.value_quant_mode, [2])
+    checks.require_choice("attention_mode", call.attention_mode, [2])
+    checks.require_choice("quant_scale_repo_mode", call.quant_scale_repo_mode, [1])
     checks.require(
         call.key_dequant_scale is None and call.value_dequant_scale is None,
         "key_dequant_scale and value_dequant_scale must be None: the scales are inside key.",
@@ -275,17 +385,17 @@ def kv_quant_sparse_flash_attention(**given: Any) -> Tensor:
         min(size, tile, rope) > 0 and size % tile == 0,
         "the last size of query must be rope_head_dim plus a multiple of tile_size.",
     )
-    for name in ("key", "value"):
-        checks.require_choice(f"the dtype of {name}", given[name].dtype, [torch.int8])
+    for name, tensor in ("key", call.key), ("value", call.value):
+        checks.require_choice(f"the dtype of {name}", tensor.dtype, [torch.int8])
     widths = [size, rope * query.itemsize, size // tile * 4]
     checks.require_shape("key", call.key, (*call.key.shape[:-1], sum(widths)))
 
-    def read(index: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """Keys double as values, as on the chip."""
+    def read(index: Index) -> list[Tensor]:
         stored, ropes, scales = (part.contiguous() for part in call.key[index].split(widths, -1))
-        real = (stored.unflatten(-1, (-1, tile)) * scales.view(torch.float32)[..., None]).flatten(
-            -2
+        tiles = stored.unflatten(-1, (-1, tile)) * scales.view(torch.float32)[..., None]
+        key = layouts.by_head(
+            "key", layouts.with_rope(tiles.flatten(-2), ropes.view(query.dtype)), "TND"
         )
-        return torch.cat([real, ropes.view(query.dtype)], -1), real
+        return [key, key[..., :size]]
 
-    return _attend(call, wide(query), size, read)[0]
+    return _attend(call, size, read).out
