@@ -1,7 +1,6 @@
 """Operators that rotate new keys and write them to a KV cache in one step."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,10 +31,11 @@ _DEQUANT = "Tensor? weight_scale=None, Tensor? activation_scale=None, Tensor? bi
 
 
 def _for_cache(
-    tokens: Tensor, dtype: torch.dtype, named: dict[str, Any], divide: bool = True
-) -> Tensor:
-    """Tokens as a cache holds them. `named` are the cache, its scale and its offset."""
-    (name, cache), (scale_name, scale), (offset_name, offset) = named.items()
+    tokens: Tensor, dtype: torch.dtype, names: str, cache: Tensor, scale: Tensor | None,
+    offset: Tensor | None, divide: bool = True,
+) -> Tensor:  # fmt: skip
+    """Tokens as a cache holds them. `names` are those of the cache, its scale and its offset."""
+    name, scale_name, offset_name = names.split()
     if scale is None:
         checks.require(offset is None, f"{offset_name} needs {scale_name}.")
         checks.require(cache.is_floating_point(), f"an integer {name} needs {scale_name}.")
@@ -46,8 +46,8 @@ def _for_cache(
     heads, size = tokens.shape[-2:]
     for label, factor in (scale_name, scale), (offset_name, offset):
         checks.require_shape(label, factor, (size,), (heads * size,), (heads, size), (1,))
-    factors = (t if t is None else t.reshape(-1, min(size, t.numel())) for t in (scale, offset))
-    return quantise(affine(tokens, *factors, divide=divide))
+    offset = offset if offset is None else offset.reshape(-1, min(size, offset.numel()))
+    return quantise(affine(tokens, scale.reshape(-1, min(size, scale.numel())), offset, divide))
 
 
 @operator(
@@ -107,13 +107,11 @@ def kv_rmsnorm_rope_cache(
         k_offset is None and c_offset is None, "k_rope_offset and c_kv_offset are not supported"
     )
     parts = _keys_and_values(kv, gamma, cos, sin, v, epsilon)
-    for part, name, cache, prefix, scale, offset in [
-        (parts[0], "k_cache", k_cache, "k_rope", k_scale, k_offset),
-        (parts[1], "ckv_cache", ckv_cache, "c_kv", c_scale, c_offset),
-    ]:
-        named = {name: cache, f"{prefix}_scale": scale, f"{prefix}_offset": offset}
-        stored = _for_cache(part.transpose(1, 2), cos.dtype, named, divide=False)
-        _write_kv(name, cache, stored, index, mode)
+    k, c = (part.transpose(1, 2) for part in parts)
+    k_side = "k_cache k_rope_scale k_rope_offset", k_cache, k_scale, k_offset
+    c_side = "ckv_cache c_kv_scale c_kv_offset", ckv_cache, c_scale, c_offset
+    _write_kv("k_cache", k_cache, _for_cache(k, cos.dtype, *k_side, divide=False), index, mode)
+    _write_kv("ckv_cache", ckv_cache, _for_cache(c, cos.dtype, *c_side, divide=False), index, mode)
     return tuple(part.to(kv.dtype) if is_output_kv else kv.new_zeros(part.shape) for part in parts)
 
 
@@ -220,14 +218,10 @@ def qkv_rms_norm_rope_cache(
         parts[i] = rotate(normalise(parts[i], gamma, epsilon)[0], cos, sin)
     flat = [part.flatten(2).flatten(0, 1).to(qkv.dtype) for part in parts]
     forms.fill("q_out", q_out, flat[0])
-    for letter, part, cache, scale, offset in [
-        ("k", parts[1], k_cache, k_scale, k_offset),
-        ("v", parts[2], v_cache, v_scale, v_offset),
-    ]:
-        name = f"{letter}_cache"
+    k = _for_cache(parts[1], cos.dtype, "k_cache k_scale k_offset", k_cache, k_scale, k_offset)
+    v = _for_cache(parts[2], cos.dtype, "v_cache v_scale v_offset", v_cache, v_scale, v_offset)
+    for name, cache, stored in ("k_cache", k_cache, k), ("v_cache", v_cache, v):
         checks.require_rank(name, cache, 4)
-        named = {name: cache, f"{letter}_scale": scale, f"{letter}_offset": offset}
-        stored = _for_cache(part, cos.dtype, named)
         pages.write(name, pages.tokens_first(cache), ("index", index), stored)
     return tuple(flat) if is_output_qkv else (None, None, None)
 
@@ -356,12 +350,9 @@ def _rope_quant(x: Tensor, call: _RopeQuant) -> tuple[Tensor, ...]:
         checks.require_indices("indices", slots, 0, room - tokens + 1)
         firsts = slots + torch.arange(rows[0], device=x.device) * room
         slots = firsts[:, None] + torch.arange(tokens, device=x.device)
-    for letter, part, cache, scale, offset in [
-        ("k", k, call.k_cache, call.scale_k, call.offset_k),
-        ("v", v, call.v_cache, call.scale_v, call.offset_v),
-    ]:
-        named = {f"{letter}_cache": cache, f"scale_{letter}": scale, f"offset_{letter}": offset}
-        stored = _for_cache(part, cos.dtype, named)
-        pages.write(f"{letter}_cache", cache, ("indices", slots), stored)
+    k_side = "k_cache scale_k offset_k", call.k_cache, call.scale_k, call.offset_k
+    v_side = "v_cache scale_v offset_v", call.v_cache, call.scale_v, call.offset_v
+    pages.write("k_cache", call.k_cache, ("indices", slots), _for_cache(k, cos.dtype, *k_side))
+    pages.write("v_cache", call.v_cache, ("indices", slots), _for_cache(v, cos.dtype, *v_side))
     q, k, v = (part.to(cos.dtype) for part in (q, k, v))
     return (q, k, v) if call.kv_output else (q, k.new_empty(0), v.new_empty(0))

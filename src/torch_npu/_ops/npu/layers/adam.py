@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -46,10 +46,10 @@ def _optimizer_step(
     return lambda function: with_state(plain(function))
 
 
-def _check(grad: Tensor, var: Tensor, m: Tensor, v: Tensor) -> None:
-    for name, tensor in ("grad", grad), ("m", m), ("v", v):
+def _check(dtypes: Sequence[torch.dtype], var: Tensor, **others: Tensor | None) -> None:
+    for name, tensor in others.items():
         checks.require_shape(name, tensor, var.shape)
-    checks.limit_same_dtype(checks.OLDER_FLOATS, var=var, grad=grad, m=m, v=v)
+    checks.limit_same_dtype(dtypes, var=var, **others)
 
 
 def _average(old: Tensor, new: Tensor, beta: float) -> Tensor:
@@ -86,7 +86,7 @@ def apply_adam(
 
     Evidence: op-plugin's torch_npu-npu_apply_adam.md and test_apply_adam.py.
     """
-    _check(grad, var, m, v)
+    _check(checks.OLDER_FLOATS, var, grad=grad, m=m, v=v)
     grad = wide(grad)
     mean, square = _average(m, grad, beta1), _average(v, grad.square(), beta2)
     direction = _average(mean, grad, beta1) if nesterov else mean
@@ -131,7 +131,7 @@ def bert_apply_adam(
     Evidence: op-plugin's torch_npu-npu_bert_apply_adam.md, BertApplyAdamKernelNpu.cpp and
     test_npu_bertapplyadam.py.
     """
-    _check(grad, var, m, v)
+    _check(checks.OLDER_FLOATS, var, grad=grad, m=m, v=v)
     checks.require_choice("adam_mode", mode, (0, 1))
     clips = mode == 0 and max_norm > 0 and 1 < norm < math.inf
     grad = wide(grad) / norm if clips else wide(grad)
@@ -174,10 +174,8 @@ def apply_adam_w(
 
     Evidence: op-plugin's ApplyAdamWKernelNpu.cpp and test_apply_adam_w.py.
     """
-    for name, tensor in ("grad", grad), ("m", m), ("v", v), ("max_grad_norm", least_v):
-        checks.require_shape(name, tensor, var.shape)
     checks.require(least_v is not None or not amsgrad, "amsgrad needs max_grad_norm.")
-    checks.limit_same_dtype(checks.FLOATS, var=var, m=m, v=v, grad=grad, max_grad_norm=least_v)
+    _check(checks.FLOATS, var, m=m, v=v, grad=grad, max_grad_norm=least_v)
     checks.limit(not amsgrad, "amsgrad must be False")
     grad = -wide(grad) if maximize else wide(grad)
     new_m = (wide(m) * beta1).add_(grad, alpha=1 - beta1)

@@ -9,7 +9,7 @@ from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
-from torch_npu._ops.npu.layers.rms_norm import normalised_dims
+from torch_npu._ops.npu.layers.rms_norm import norm_backward, normalised_dims
 
 
 def _normalise(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, ...]:
@@ -18,23 +18,6 @@ def _normalise(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[
     checks.require_shape("beta", beta, gamma.shape)
     checks.limit_same_dtype(checks.FLOATS, gamma=gamma, beta=beta)
     return torch.native_layer_norm(x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype), epsilon)
-
-
-def _backward(
-    dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor
-) -> tuple[Tensor, ...]:
-    """The unrounded gradients of a wide x, of gamma and of beta."""
-    dims = normalised_dims(x, gamma)
-    rows = x.shape[: dims[0]]
-    kept = (*rows, *[1] * len(dims))
-    checks.require_shape("dy", dy, x.shape)
-    for name, statistic in ("mean", mean), ("rstd", rstd):
-        checks.require_shape(name, statistic, kept, (*rows, 1))
-    checks.limit_dtype([torch.float32], mean=mean, rstd=rstd)
-    rstd, dy = rstd.reshape(kept), wide(dy)
-    unit, scaled = (x - mean.reshape(kept)) * rstd, dy * gamma
-    dx = scaled - scaled.mean(dims, keepdim=True) - unit * (scaled * unit).mean(dims, keepdim=True)
-    return dx * rstd, (dy * unit).sum_to_size(gamma.shape), dy.sum_to_size(gamma.shape)
 
 
 @operator(
@@ -104,9 +87,9 @@ def add_layer_norm_backward(
     checks.require_shape("dsum_opt", dsum, x1.shape)
     checks.limit_dtype(checks.FLOATS, dy_opt=dy, x1=x1, x2=x2, gamma=gamma, dsum_opt=dsum)
     dy = torch.zeros_like(x1) if dy is None else dy
-    dx, dgamma, dbeta = _backward(dy, wide(x1) + x2, gamma, mean, rstd)
+    dx, dgamma = norm_backward(dy, wide(x1) + x2, gamma, mean, rstd)
     dx = dx if dsum is None else dx + dsum
-    return dx.to(x1.dtype), dx.to(x2.dtype), dgamma, dbeta
+    return dx.to(x1.dtype), dx.to(x2.dtype), dgamma, wide(dy).sum_to_size(gamma.shape)
 
 
 def _deep_sum(x: Tensor, gx: Tensor, gamma: Tensor, alpha: float) -> Tensor:
@@ -169,8 +152,8 @@ def deep_norm_backward(
 
     Evidence: op-plugin's DeepNormBackwardKernelOpApi.cpp.
     """
-    dsum, dgamma, dbeta = _backward(dy, _deep_sum(x, gx, gamma, alpha), gamma, mean, rstd)
-    return (dsum * alpha).to(x.dtype), dsum.to(gx.dtype), dbeta, dgamma
+    dsum, dgamma = norm_backward(dy, _deep_sum(x, gx, gamma, alpha), gamma, mean, rstd)
+    return (dsum * alpha).to(x.dtype), dsum.to(gx.dtype), wide(dy).sum_to_size(gamma.shape), dgamma
 
 
 @operator(

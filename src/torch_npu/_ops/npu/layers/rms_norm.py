@@ -30,6 +30,24 @@ def normalise(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]
     return x * rstd * gamma, rstd
 
 
+def norm_backward(
+    dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor | None, rstd: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The unrounded gradients of x and gamma. With a mean, they are a layer norm's."""
+    dims = normalised_dims(x, gamma)
+    rows = x.shape[: dims[0]]
+    kept = (*rows, *[1] * len(dims))
+    checks.require_shape("dy", dy, x.shape)
+    for name, statistic in ("mean", mean), ("rstd", rstd):
+        checks.require_shape(name, statistic, kept, rows if mean is None else (*rows, 1))
+    checks.limit_dtype([torch.float32], mean=mean, rstd=rstd)
+    rstd, scaled = rstd.reshape(kept), wide(dy) * gamma
+    unit = (x if mean is None else x - mean.reshape(kept)) * rstd
+    centred = scaled if mean is None else scaled - scaled.mean(dims, keepdim=True)
+    dx = (centred - unit * (scaled * unit).mean(dims, keepdim=True)) * rstd
+    return dx, (dy * unit).sum_to_size(gamma.shape)
+
+
 @operator(
     "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     ALL_CHIPS,
@@ -187,14 +205,6 @@ def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tup
 
     Evidence: op-plugin's RmsNormBackwardKernelOpApi.cpp.
     """
-    dims = normalised_dims(x, gamma)
-    rows = x.shape[: dims[0]]
-    kept = (*rows, *[1] * len(dims))
-    checks.require_shape("dy", dy, x.shape)
-    checks.require_shape("rstd", rstd, kept, rows)
     checks.limit_same_dtype(checks.FLOATS, self=x, dy=dy)
-    checks.limit_dtype([torch.float32], rstd=rstd)
-    rstd = rstd.reshape(kept)
-    unit, scaled = x * rstd, wide(dy) * gamma
-    dx = (scaled - unit * (scaled * unit).mean(dims, keepdim=True)) * rstd
-    return dx.to(x.dtype), (dy * unit).sum_to_size(gamma.shape)
+    dx, dgamma = norm_backward(dy, x, gamma, None, rstd)
+    return dx.to(x.dtype), dgamma
