@@ -103,7 +103,7 @@ class Refuses(Form):
         for name in self.own:
             if isinstance(arguments[name], Tensor) or arguments[name]:
                 checks.require(name not in self._reserved, f"{name} is reserved, and must be None.")
-                checks.absent(name)
+                checks.absent(f"{name}=True" if arguments[name] is True else name)
         return run(arguments)
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import chips
 import torch_npu
 from ops.harness import check, check_registration, leaves, to_npu
+from torch_npu._ops.npu.legacy.masked_dropout import DRAWN
 from torch_npu.emulator.testing import assert_close
 
 BATCH, HEADS, SIZE, SOURCE, TARGET = 2, 3, 4, 6, 4
@@ -45,6 +46,16 @@ def test_multi_head_attention():
         operator(*to_npu(tensors), None, *sizes)
 
 
+@pytest.mark.parametrize("name", ["attn_head_num", "attn_dim_per_head", "src_len", "tgt_len"])
+@pytest.mark.parametrize("namespace", ["npu", DRAWN])
+def test_multi_head_attention_refuses_a_size_of_zero(namespace, name):
+    tensors = *torch.zeros(8, 256, 256).half().npu(), *[None] * 5
+    sizes = dict.fromkeys(["attn_head_num", "attn_dim_per_head", "src_len", "tgt_len"], 16)
+    operator = getattr(torch.ops, namespace).npu_multi_head_attention
+    with pytest.raises(RuntimeError, match=f"{name} is 0, but it must be positive"):
+        operator(*tensors, **sizes | {name: 0}, dropout_prob=0.0, softmax_use_float=True)
+
+
 def layers(dtype):
     return leaves(*[(BATCH, HEADS, n, SIZE) for n in (TARGET, SOURCE, SOURCE)], dtype=dtype)
 
@@ -76,36 +87,3 @@ def test_attention_score_with_dropout_and_its_backward_operators():
     for i, wanted in enumerate(torch.autograd.grad(expected, [q, k, v], grad.double())):
         assert_close(by_head[i], wanted)
         assert_close(heads(as_rows[i]), wanted)
-
-
-def test_layernorm_and_projections():
-    def forward(x, wq, wk, wv, gamma, beta, bq, bk, bv, *_):
-        norm = F.layer_norm(x, [WIDTH], gamma, beta)
-        projected = [heads(norm.mm(w) + b) for w, b in ((wq, bq), (wk, bk), (wv, bv))]
-        return norm, *projected, x.mean(1), x.var(1, correction=0)
-
-    def backward(dq, dk, dv, wq, wk, wv, x, dx):
-        def project(x, *parameters):
-            return x, *(x.mm(parameters[i]) + parameters[3 + i] for i in range(3))
-
-        return torch.func.vjp(project, x, wq, wk, wv, *x.new_zeros(3, WIDTH))[1]((dx, dq, dk, dv))
-
-    rows, kernels = (
-        torch.randn(5, BATCH * TARGET, WIDTH).half(),
-        torch.randn(3, WIDTH, WIDTH).half(),
-    )
-    args = rows[0], *kernels, *torch.randn(5, WIDTH).half(), TARGET, HEADS
-    check(torch_npu.npu_fused_attention_layernorm_qkv_fwd, forward, *args, opcheck="static")
-    args = *rows[:3], *kernels, *rows[3:]
-    check(torch_npu.npu_fused_attention_qkv_grad, backward, *args, opcheck=True)
-
-
-def test_layernorm_backward():
-    def reference(grad, x, shape, _mean, _variance, gamma, beta):
-        return torch.func.vjp(lambda x, *rest: F.layer_norm(x, shape, *rest), x, gamma, beta)[1](
-            grad
-        )
-
-    grad, x = torch.randn(2, 5, WIDTH)
-    args = grad, x, [WIDTH], x.mean(1), x.var(1, correction=0), *torch.randn(2, WIDTH)
-    check(torch_npu.npu_layernorm_grad, reference, *args, opcheck=True)

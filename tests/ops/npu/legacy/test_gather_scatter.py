@@ -104,3 +104,9 @@ def test_one_hot(axis):
 
     args = torch.randint(-1, 6, (3, 5)), axis, 4, 2.5, -1.0
     check(torch_npu.npu_one_hot, reference, *args, opcheck=axis == -1)
+
+
+def test_the_gradient_of_a_gather_checks_its_indices():
+    grad, index = torch.ones(1, 2).npu(), torch.tensor([3]).npu()
+    with pytest.raises(RuntimeError, match="index holds 3, but it must be from 0 to 2"):
+        torch_npu.npu_gather_sparse_index_backward(grad, [3, 2], index)

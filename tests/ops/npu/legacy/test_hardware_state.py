@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import chips
 import torch_npu
 from ops.harness import check, check_registration
 
@@ -33,3 +34,5 @@ def test_matmul_checksum_finds_a_corrupted_element():
     assert torch_npu.matmul_checksum(a, b, c)
     with pytest.raises(TypeError, match="b must be an npu tensor"):
         torch_npu.matmul_checksum(a, b.cpu(), c)
+    with chips.chip("Ascend310P3"), pytest.raises(RuntimeError, match="but not on Ascend310P3"):
+        torch_npu.matmul_checksum(a, b, c)

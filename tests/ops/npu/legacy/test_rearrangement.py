@@ -118,3 +118,11 @@ def test_extrema(name, keepdim):
         getattr(torch_npu, f"npu_{name}"), reference, x, -2, keepdim, opcheck=keepdim
     )
     assert indices.dtype == torch.int32
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_reshape_that_skips_the_copy_warns_unless_it_is_in_place():
+    x = torch.arange(6.0).npu()
+    with pytest.warns(UserWarning, match="can_refresh=False .* wrong results"):
+        assert torch_npu.npu_reshape(x, [2, 3], True).tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert torch_npu.npu_reshape(x, [3, 2], True, out=x).tolist() == [[0, 1], [2, 3], [4, 5]]

@@ -18,14 +18,15 @@ def int32(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-@pytest.mark.parametrize("most", [3, 20])
-def test_nms_v4(most):
-    def reference(boxes, scores, most, threshold, lowest):
+@pytest.mark.parametrize(("most", "pad"), [(3, False), (20, False), (20, True)])
+def test_nms_v4(most, pad):
+    def reference(boxes, scores, most, threshold, lowest, pad):
         kept = greedy(boxes[:, [2, 1, 0, 3]], scores, lowest, threshold)[:most]
-        return int32(kept + [0] * (most - len(kept))), int32(len(kept))
+        assert most == 3 or len(kept) < most
+        return int32(kept + [0 if pad else -1] * (most - len(kept))), int32(len(kept))
 
     boxes = geometry.corner_boxes(20)[:, [2, 1, 0, 3]]  # the other diagonal
-    args = boxes, torch.rand(20), most, torch.tensor(0.2), torch.tensor(0.3)
+    args = boxes, torch.rand(20), most, torch.tensor(0.2), torch.tensor(0.3), pad
     check(torch_npu.npu_nms_v4, reference, *args, opcheck=most == 3)
 
 

@@ -76,6 +76,24 @@ def test_a_convolution_needs_a_size_for_each_dimension():
         torch_npu.npu_conv3d(x, weight, bias, [1] * 3, [0] * 3, [1] * 3, 2)
 
 
+@pytest.mark.parametrize("name", ["stride", "dilation", "groups"])
+def test_a_size_of_zero_is_named(name):
+    x, weight, bias, *_ = to_npu(arguments(direct, 2))
+    sizes = {"stride": [1, 1], "padding": [0, 0], "dilation": [1, 1], "groups": 2}
+    grad = torch_npu.npu_conv2d(x, weight, bias, **sizes)
+    sizes[name] = 0 if name == "groups" else [1, 0]
+    with pytest.raises(RuntimeError, match=f"npu_conv2d: {name} is "):
+        torch_npu.npu_conv2d(x, weight, bias, **sizes)
+    with pytest.raises(RuntimeError, match=f"npu_conv2d_backward: {name} is "):
+        torch_npu.npu_conv2d_backward(x, grad, weight, **sizes, output_mask=[True] * 3)
+
+
+def test_a_gradient_must_have_the_results_shape():
+    x, weight, _, *sizes = to_npu(arguments(direct, 3))
+    with pytest.raises(RuntimeError, match=r"grad has shape .* must be \(2, 4, 4, 1, 5\)"):
+        torch_npu.npu_conv3d_backward(x, x, weight, *sizes, [True] * 3)
+
+
 def deformable(
     x, weight, offset, bias, kernel, stride, padding, dilation, groups, parts, modulated
 ):
@@ -113,3 +131,5 @@ def test_deformable_convolution(modulated):
     )
     with pytest.raises(RuntimeError, match=r"offset has shape \(2, \d+, 2, 6\)"):
         torch_npu.npu_deformable_conv2d(x, weight, offset[:, :, :2], None, *window)
+    with pytest.raises(RuntimeError, match=r"kernel_size is \[0, 3\], but it needs 2 positive"):
+        torch_npu.npu_deformable_conv2d(x, weight, offset, None, [0, 3], *window[1:])

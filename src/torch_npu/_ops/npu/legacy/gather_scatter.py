@@ -1,15 +1,15 @@
 """Reads and writes by index. The chip does not check indices; here one out of range is an error."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import OutOfPlace
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu import spans
 
 _UPDATE = "Tensor indices, Tensor updates"
@@ -23,9 +23,25 @@ def _gather_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 
 @operator(
     "npu_gather_sparse_index(Tensor input, Tensor index) -> Tensor",
+    A2_A3,
     gradient=Gradient(_gather_gradient, shape_only=["input"]),
 )
 def gather_rows(x: Tensor, index: Tensor) -> Tensor:
+    """Picks rows, as an embedding does.
+
+        y = input[index]
+
+    Args:
+        input: has at least one dimension.
+        index: int32 or int64, not negative, with at most 7 dimensions.
+
+    Returns:
+        y, with at most 8 dimensions.
+
+    Differences: an index out of range is undefined on the chip, and an error here.
+
+    Evidence: op-plugin's torch_npu-npu_gather_sparse_index.md.
+    """
     checks.require(x.dim() > 0, "input must have at least one dimension.")
     checks.limit_dtype(checks.INDICES, index=index)
     checks.limit_rank("index", index, *range(8))
@@ -35,17 +51,47 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
 
 
 @operator(
-    "npu_gather_sparse_index_backward(Tensor grad, SymInt[] self_sizes, Tensor index) -> Tensor"
+    "npu_gather_sparse_index_backward(Tensor grad, SymInt[] self_sizes, Tensor index) -> Tensor",
+    A2_A3,
 )
 def gather_rows_backward(grad: Tensor, sizes: Sequence[int], index: Tensor) -> Tensor:
+    """The gradient of `npu_gather_sparse_index`.
+
+        y = zeros(self_sizes).index_add(0, index, grad)
+
+    Args:
+        grad: the result's gradient.
+        self_sizes, index: the forward input's shape, and the same indices.
+
+    Returns:
+        y.
+
+    Evidence: op-plugin's GatherSparseBackwardNpuOpApi.cpp.
+    """
     checks.require_shape("grad", grad, (*index.shape, *sizes[1:]))
+    checks.require(len(sizes) > 0, "self_sizes must have at least one entry.")
+    checks.require_indices("index", index, 0, sizes[0])
     rows = (grad if grad.is_complex() else wide(grad)).reshape(index.numel(), *sizes[1:])
     return rows.new_zeros(sizes).index_add(0, index.flatten().long(), rows).to(grad.dtype)
 
 
-@operator("npu_scatter(Tensor self, Tensor indices, Tensor updates, int dim) -> Tensor")
+@operator("npu_scatter(Tensor self, Tensor indices, Tensor updates, int dim) -> Tensor", ALL_CHIPS)
 def scatter(x: Tensor, indices: Tensor, updates: Tensor, dim: int) -> Tensor:
-    """Write one element along `dim` for each place in the other dimensions."""
+    """Replaces one element along a dimension, for each place in the other dimensions.
+
+        y = self.scatter(dim, indices.unsqueeze(dim), updates.unsqueeze(dim))
+
+    Args:
+        self, dim: a tensor, and that dimension.
+        indices, updates: shaped like `self` without `dim`; int32 or int64, and the dtype of `self`.
+
+    Returns:
+        y.
+
+    Differences: an index out of range is undefined on the chip, and an error here.
+
+    Evidence: op-plugin's ScatterV1KernelNpu.cpp.
+    """
     dim = checks.require_dim("dim", dim, x)
     others = (*x.shape[:dim], *x.shape[dim + 1 :])
     checks.require_shape("indices", indices, others, others or (1,))
@@ -57,8 +103,26 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, dim: int) -> Tensor:
     return x.scatter(dim, indices.long(), updates.to(x.dtype))
 
 
-@operator(f"npu_scatter_nd_update_(Tensor(a!) self, {_UPDATE}) -> Tensor(a!)")
+@operator(f"npu_scatter_nd_update(Tensor self, {_UPDATE}) -> Tensor", ALL_CHIPS, form=OutOfPlace())
+@operator(f"npu_scatter_nd_update_(Tensor(a!) self, {_UPDATE}) -> Tensor(a!)", ALL_CHIPS)
 def scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """Replaces the slices that rows of coordinates name.
+
+        self[indices.unbind(-1)] = updates
+
+    Args:
+        self: float16, bfloat16, float32, bool, int8 or int64, with 1 to 8 dimensions.
+        indices: int32 or int64, with 2 to 8 dimensions. The last runs over leading dimensions of
+            `self`.
+        updates: a slice for each row of `indices`, in the dtype of `self`.
+
+    Returns:
+        self.
+
+    Differences: an index out of range is undefined on the chip, and an error here.
+
+    Evidence: op-plugin's torch_npu-npu_scatter_nd_update_.md.
+    """
     checks.require(
         indices.dim() >= 1 and 1 <= indices.shape[-1] <= x.dim(),
         f"indices has shape {tuple(indices.shape)}, but its last size must be from 1 to {x.dim()}.",
@@ -75,29 +139,59 @@ def scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return x.index_put_(columns, updates.to(x.dtype))
 
 
-@operator(f"npu_scatter_nd_update(Tensor self, {_UPDATE}) -> Tensor")
-def scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return scatter_nd_update_(x.clone(), indices, updates)
-
-
-@operator(f"scatter_update_(Tensor(a!) self, {_UPDATE}, int axis) -> Tensor(a!)")
+@operator(f"scatter_update(Tensor self, {_UPDATE}, int axis) -> Tensor", A2_A3, form=OutOfPlace())
+@operator(f"scatter_update_(Tensor(a!) self, {_UPDATE}, int axis) -> Tensor(a!)", A2_A3)
 def scatter_update_(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """Writes a run of elements into each batch entry, as into a cache of keys.
+
+        self[entry].narrow(axis - 1, start, length).copy_(updates[i])
+
+    Args:
+        self: float16, bfloat16, float32, int8 or int32, with 2 to 8 dimensions, and not empty.
+        indices: a start for each entry, or an (entry, start) row for each update; int32 or int64.
+        updates: like `self`, but it may be shorter in the first dimension and along `axis`.
+        axis: any but the first.
+
+    Returns:
+        self.
+
+    Differences: an index out of range is undefined on the chip, and an error here.
+
+    Evidence: op-plugin's torch_npu-scatter_update_.md.
+    """
     checks.limit_rank("self", x, *range(2, 9))
     checks.limit_same_dtype((*checks.FLOATS, torch.int8, torch.int32), self=x, updates=updates)
     checks.limit(x.numel() > 0 and updates.numel() > 0, "self and updates must not be empty")
     return spans.write(x, indices, updates, axis)
 
 
-@operator(f"scatter_update(Tensor self, {_UPDATE}, int axis) -> Tensor")
-def scatter_update(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    return scatter_update_(x.clone(), indices, updates, axis)
-
-
-@operator(f"npu_scatter_list_(Tensor(a!)[] self, {_LIST_UPDATE}) -> ()")
+@operator(
+    f"npu_scatter_list(Tensor[] self, {_LIST_UPDATE}) -> Tensor[]", ALL_CHIPS, form=OutOfPlace()
+)
+@operator(f"npu_scatter_list_(Tensor(a!)[] self, {_LIST_UPDATE}) -> ()", ALL_CHIPS)
 def scatter_list_(
     xs: list[Tensor], indices: Tensor, updates: Tensor, mask: Tensor | None, reduce: str, axis: int
 ) -> None:
-    """Like `scatter_update_` with the batch as a list. A row of `indices` is (start, length)."""
+    """`scatter_update_`, with the batch as a list of tensors.
+
+        self[i].narrow(axis - 1, start, length).copy_(updates[i])    where mask[i]
+
+    Args:
+        self: tensors of one dtype.
+        indices: a start for each, or a (start, length) row; int32 or int64.
+        updates: the runs, stacked.
+        mask: uint8; a 0 leaves that tensor as it is.
+        reduce: "update".
+        axis: a dimension of `updates`, but not the first.
+
+    Returns:
+        Nothing, or the changed copies for the form without an underscore.
+
+    Differences: the meaning of two-column indices is a guess. An index out of range is undefined on
+    the chip, and an error here.
+
+    Evidence: op-plugin's ScatterListKernelNpuOpApi.cpp.
+    """
     checks.require_choice("reduce", reduce, ["update"])
     axis = checks.require_dim("axis", axis, updates) - 1
     checks.require(axis >= 0, "axis must not be the first dimension of updates.")
@@ -121,19 +215,28 @@ def scatter_list_(
             x.narrow(axis, start, length).copy_(updates[i].narrow(axis, 0, length))
 
 
-@operator(f"npu_scatter_list(Tensor[] self, {_LIST_UPDATE}) -> Tensor[]")
-def scatter_list(xs: list[Tensor], *rest: Any) -> list[Tensor]:
-    xs = [x.clone() for x in xs]
-    scatter_list_(xs, *rest)
-    return xs
-
-
 @operator(
     "npu_masked_fill_range(Tensor self, Tensor start, Tensor end, Tensor value, int axis=-1)"
-    " -> Tensor"
+    " -> Tensor",
+    ALL_CHIPS,
 )
 def masked_fill_range(x: Tensor, start: Tensor, end: Tensor, value: Tensor, axis: int) -> Tensor:
-    """For each value in turn, fill a range along `axis` in each entry of the batch."""
+    """Fills ranges along a dimension, with each of several values in turn.
+
+        y[j, ..., start[i, j] : end[i, j], ...] = value[i]
+
+    Args:
+        self: float16, float32, int8 or int32.
+        start, end: (values, batch), or (values, 1) for every entry. With `axis=0`, any number of
+            ranges may follow each value.
+        value: a vector in the dtype of `self`. Later values overwrite earlier ones.
+        axis: the dimension that the ranges lie along.
+
+    Returns:
+        y, a changed copy of `self`.
+
+    Evidence: op-plugin's MaskedFillRangeKernelNpu.cpp and test_masked_fill_range.py.
+    """
     axis = checks.require_dim("axis", axis, x)
     checks.require_shape("start", start, (None, x.shape[0] if axis else None), (None, 1))
     checks.require_shape("end", end, start.shape)
@@ -150,10 +253,28 @@ def masked_fill_range(x: Tensor, start: Tensor, end: Tensor, value: Tensor, axis
 
 @operator(
     "npu_one_hot(Tensor self, int num_classes=-1, int depth=1, Scalar on_value=1, "
-    "Scalar off_value=0) -> Tensor"
+    "Scalar off_value=0) -> Tensor",
+    ALL_CHIPS,
 )
 def one_hot(indices: Tensor, axis: int, depth: int, on: float, off: float) -> Tensor:
-    """Despite its name, `num_classes` is where the new dimension goes."""
+    """One-hot encoding.
+
+        y[..., c] = on_value if self == c else off_value
+
+    Args:
+        self: the classes.
+        num_classes: despite its name, where the new dimension goes; -1 is last.
+        depth: the number of classes.
+        on_value, off_value: the two values.
+
+    Returns:
+        y, in float32.
+
+    Differences: before the Ascend 950, the vendor's result has the shape for a last axis whatever
+    `num_classes` says. Here it has NumPy's shape.
+
+    Evidence: op-plugin's torch_npu-npu_one_hot.md (beta).
+    """
     checks.require_choice("num_classes", axis, range(-1, indices.dim() + 1))
     checks.require(depth >= 0, f"depth is {depth}, but it must not be negative.")
     hot = indices.long()[..., None] == torch.arange(depth, device=indices.device)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.bits import pack_bits, unpack_bits
 
 DRAWN = "_npu_drawn"  # the namespace of those that take the draw as an extra argument
@@ -51,21 +51,65 @@ def _bit_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
     return {"self": torch.ops.npu.npu_dropout_backward(grad, call.mask, call.p)}
 
 
-@operator("npu_dropout_backward(Tensor grad_output, Tensor mask, float p) -> Tensor")
+@operator("npu_dropout_backward(Tensor grad_output, Tensor mask, float p) -> Tensor", ALL_CHIPS)
 def drop_by_bits(x: Tensor, mask: Tensor, p: float) -> Tensor:
+    """The gradient of `_npu_dropout` and `npu_dropout_do_mask`.
+
+        y = grad_output * mask / (1 - p)
+
+    Args:
+        grad_output: the result's gradient.
+        mask, p: from the forward call.
+
+    Returns:
+        y.
+
+    Evidence: op-plugin's DropoutKernelNpu.cpp.
+    """
     return drop(x, mask, p, bits=True).to(x.dtype)
 
 
 @operator(
     "npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)",
+    ALL_CHIPS,
     gradient=Gradient(_bit_gradient, shape_only=["self"]),
 )
 def apply_mask(x: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Dropout with a given mask of bits.
+
+        y = self * mask / (1 - p)
+
+    Args:
+        self: floating.
+        mask: uint8, with a bit for each element from the lowest on, set to keep it. It may be
+            longer.
+        p: the chance of dropping that the mask was drawn with.
+
+    Returns:
+        y and the mask.
+
+    Evidence: op-plugin's DropoutKernelNpu.cpp.
+    """
     return drop_by_bits(x, mask, p), mask
 
 
-@operator("_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)", composite=True)
+@operator("_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)", ALL_CHIPS, composite=True)
 def dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Dropout that returns its mask as bits.
+
+        y = self * mask / (1 - p)
+
+    Args:
+        self: floating.
+        p: the chance of dropping an element.
+
+    Returns:
+        y, and the uint8 mask, which is padded to a multiple of 128 bits.
+
+    Differences: the masks are fresh draws from the device's generator, and not the chip's bits.
+
+    Evidence: op-plugin's torch_npu-_npu_dropout.md (beta) and DropoutKernelNpu.cpp.
+    """
     return torch.ops.npu.npu_dropout_do_mask(x, pack_bits(draw_bytes(x, [padded_count(x)], p)), p)
 
 
@@ -75,20 +119,69 @@ def _byte_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 
 @operator(
     "_dropout_with_byte_mask_backward(Tensor grad_output, Tensor mask, float p) -> Tensor",
+    ALL_CHIPS,
     gradient=Gradient(_byte_gradient, shape_only=["grad_output"]),
 )
 def drop_by_bytes(x: Tensor, mask: Tensor, p: float) -> Tensor:
+    """The gradient of `_dropout_with_byte_mask`.
+
+        y = grad_output * mask / (1 - p)
+
+    Args:
+        grad_output: the result's gradient.
+        mask, p: from the forward call.
+
+    Returns:
+        y.
+
+    Evidence: op-plugin's DropoutWithByteMaskKernelNpu.cpp.
+    """
     return drop(x, mask, p).to(x.dtype)
 
 
-@operator("_dropout_with_byte_mask(Tensor self, float p) -> (Tensor, Tensor)", composite=True)
+@operator(
+    "_dropout_with_byte_mask(Tensor self, float p) -> (Tensor, Tensor)", ALL_CHIPS, composite=True
+)
 def byte_dropout_and_mask(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Dropout that returns its mask as bytes.
+
+        y = self * mask / (1 - p)
+
+    Args:
+        self: floating.
+        p: the chance of dropping an element.
+
+    Returns:
+        y, and a uint8 mask of the same shape.
+
+    Differences: the chip repeats one mask from call to call. Here each is a fresh draw.
+
+    Evidence: op-plugin's DropoutWithByteMaskKernelNpu.cpp.
+    """
     mask = draw_bytes(x, x.shape, p)
     return torch.ops.npu._dropout_with_byte_mask_backward(x, mask, p), mask
 
 
-@operator("dropout_with_byte_mask(Tensor self, float p, bool train) -> Tensor", composite=True)
+@operator(
+    "dropout_with_byte_mask(Tensor self, float p, bool train) -> Tensor", ALL_CHIPS, composite=True
+)
 def byte_dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """Dropout that keeps a mask of bytes for its gradient.
+
+        y = self * mask / (1 - p) if train else self
+
+    Args:
+        self: floating.
+        p: the chance of dropping an element.
+        train: False drops nothing.
+
+    Returns:
+        y.
+
+    Differences: the chip repeats one mask from call to call. Here each is a fresh draw.
+
+    Evidence: op-plugin's DropoutWithByteMaskKernelNpu.cpp.
+    """
     checks.require(x.device.type in ("npu", "meta"), f"self is on {x.device}, not on an npu.")
     return byte_dropout_and_mask(x, p if train else 0.0)[0]
 
@@ -99,7 +192,9 @@ _ADD_SOFTMAX = (
 
 
 @operator(
-    f"{DRAWN}::{_ADD_SOFTMAX}, Tensor mask) -> (Tensor, Tensor)", gradient=Gradient(outputs=[1])
+    f"{DRAWN}::{_ADD_SOFTMAX}, Tensor mask) -> (Tensor, Tensor)",
+    ALL_CHIPS,
+    gradient=Gradient(outputs=[1]),
 )
 def _add_softmax_and_drop(
     x: Tensor, addend: Tensor, alpha: float, p: float, dim: int, mask: Tensor
@@ -117,11 +212,30 @@ def _add_softmax_and_drop(
     return weights.to(x.dtype), drop(weights, mask, p).to(x.dtype)
 
 
-@operator(f"{_ADD_SOFTMAX}) -> (Tensor, Tensor, Tensor)", composite=True)
+@operator(f"{_ADD_SOFTMAX}) -> (Tensor, Tensor, Tensor)", ALL_CHIPS, composite=True)
 def add_softmax_dropout(
     x: Tensor, addend: Tensor, alpha: float, p: float, dim: int
 ) -> tuple[Tensor, ...]:
-    """`softmax(alpha * x + addend)`, before and after the dropout."""
+    """A scaled sum, a softmax and a dropout.
+
+        p = softmax(alpha * self + x1, dim)
+        y = p * mask / (1 - prob)
+
+    Args:
+        self, x1: (N, C, H, W), both float16 or both float32. 32 divides N * C, and H and W are 128,
+            256, 384 or 512.
+        alpha: multiplies `self`.
+        prob: the chance of dropping an element, below 1.
+        dim: the last one.
+
+    Returns:
+        The flat mask of bytes, p and y.
+
+    Differences: the vendor hands `x1` the incoming gradient unchanged. Here it gets the true one.
+    The mask is not the chip's.
+
+    Evidence: op-plugin's torch_npu-npu_dropout_with_add_softmax.md (beta).
+    """
     mask = draw_bytes(x, [padded_count(x)], p)
     drawn = getattr(torch.ops, DRAWN).npu_dropout_with_add_softmax
     return mask, *drawn(x, addend, alpha, p, dim, mask)

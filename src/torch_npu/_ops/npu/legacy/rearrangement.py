@@ -7,28 +7,79 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Out
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 _CHANNEL_BLOCK = 16
+_RESHAPE = "Tensor self, int[] shape, bool can_refresh=False"
 
 
-@operator("npu_broadcast(Tensor self, int[] size) -> Tensor", with_out=True)
+@operator("npu_broadcast(Tensor self, int[] size) -> Tensor", ALL_CHIPS, with_out=True)
 def broadcast(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Repeats a tensor to a larger shape.
+
+        y = self.expand(size)
+
+    Args:
+        self, size: a tensor, and a shape that it broadcasts to.
+
+    Returns:
+        y, as a contiguous copy.
+
+    Evidence: op-plugin's torch_npu-npu_broadcast.md (beta).
+    """
     return x.expand(size)
 
 
-@operator("npu_reshape(Tensor self, int[] shape, bool can_refresh=False) -> Tensor", with_out=True)
-def reshape(x: Tensor, shape: Sequence[int], _can_refresh: bool) -> Tensor:
-    """With `can_refresh` the vendor skips the copy, and returns uninitialised memory."""
+@operator(
+    f"npu_reshape.out({_RESHAPE}, *, Tensor(a!) out) -> Tensor(a!)",
+    ALL_CHIPS,
+    form=Out("out", resizes=True),
+    no_effect="can_refresh",  # sound where `out` is `self`
+)
+@operator(f"npu_reshape({_RESHAPE}) -> Tensor", ALL_CHIPS)
+def reshape(x: Tensor, shape: Sequence[int], can_refresh: bool = False) -> Tensor:
+    """The same elements in another shape.
+
+        y = self.reshape(shape)
+
+    Args:
+        self, shape: a tensor, and a shape with as many elements.
+        can_refresh: True makes the vendor skip the copy, so a new result holds garbage. Without
+            `out`, it warns here.
+
+    Returns:
+        y, as a contiguous copy.
+
+    Differences: the values are always copied.
+
+    Evidence: op-plugin's torch_npu-npu_reshape.md (beta) and ReshapeKernelNpu.cpp.
+    """
+    checks.relies_on(not can_refresh, "npu_reshape needs can_refresh=False to copy the values")
     return x.reshape(shape)
 
 
 @operator(
-    "npu_transpose(Tensor self, int[] perm, bool require_contiguous=True) -> Tensor", with_out=True
+    "npu_transpose(Tensor self, int[] perm, bool require_contiguous=True) -> Tensor",
+    ALL_CHIPS,
+    with_out=True,
+    no_effect="require_contiguous",
 )
-def transpose(x: Tensor, perm: Sequence[int], _require_contiguous: bool = True) -> Tensor:
+def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
+    """Reorders the dimensions.
+
+        y = self.permute(perm)
+
+    Args:
+        self, perm: a tensor, and each of its dimensions once.
+
+    Returns:
+        y, as a contiguous copy.
+
+    Evidence: op-plugin's torch_npu-npu_transpose.md (beta) and TransposeKernelNpu.cpp.
+    """
     rank = x.dim()
     checks.require(
         sorted(dim + rank * (dim < 0) for dim in perm) == list(range(rank)),
@@ -44,11 +95,27 @@ def _confusion_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 
 @operator(
     "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first) -> Tensor",
+    ALL_CHIPS,
     gradient=Gradient(_confusion_gradient, shape_only=["self"]),
 )
 def confusion_transpose(
     x: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool
 ) -> Tensor:
+    """A transpose and a reshape, in either order.
+
+        y = self.permute(perm).reshape(shape)    with transpose_first
+        y = self.reshape(shape).permute(perm)    without
+
+    Args:
+        self: any tensor.
+        perm, shape: the new order of the dimensions, and the new shape.
+        transpose_first: which step comes first.
+
+    Returns:
+        y, as a contiguous copy.
+
+    Evidence: op-plugin's torch_npu-npu_confusion_transpose.md (beta).
+    """
     return (
         transpose(x, perm).reshape(shape) if transpose_first else transpose(x.reshape(shape), perm)
     )
@@ -56,26 +123,65 @@ def confusion_transpose(
 
 @operator(
     "npu_confusion_transpose_backward(Tensor grad, int[] perm, SymInt[] shape, "
-    "bool transpose_first) -> Tensor"
+    "bool transpose_first) -> Tensor",
+    ALL_CHIPS,
 )
 def confusion_transpose_backward(
     grad: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool
 ) -> Tensor:
-    """`shape` is the forward input's, and `transpose_first` the opposite of the forward call's."""
+    """The gradient of `npu_confusion_transpose`.
+
+        y = grad, with the forward call's two steps undone
+
+    Args:
+        grad: the result's gradient.
+        perm, shape: the forward call's order, and the shape of its input.
+        transpose_first: the opposite of the forward call's.
+
+    Returns:
+        y, of that shape.
+
+    Evidence: op-plugin's torch_npu-npu_confusion_transpose.md (beta).
+    """
     inverse = sorted(range(len(perm)), key=lambda i: perm[i] % len(perm))
     if not transpose_first:
         shape = [shape[dim] for dim in perm]
     return confusion_transpose(grad, inverse, shape, transpose_first)
 
 
-@operator("reverse(Tensor self, int[] axis) -> Tensor")
+@operator("reverse(Tensor self, int[] axis) -> Tensor", ALL_CHIPS)
 def reverse(x: Tensor, axis: Sequence[int]) -> Tensor:
+    """Reverses some dimensions.
+
+        y = self.flip(axis)
+
+    Args:
+        self, axis: a tensor, and a list of its dimensions.
+
+    Returns:
+        y.
+
+    Evidence: op-plugin's ReverseKernelNpu.cpp.
+    """
     return x.flip(list(axis))
 
 
-@operator("npu_pad(Tensor input, int[] paddings) -> Tensor")
+@operator("npu_pad(Tensor input, int[] paddings) -> Tensor", ALL_CHIPS)
 def pad(x: Tensor, paddings: Sequence[int]) -> Tensor:
-    """Unlike PyTorch's, the pairs start at the first dimension."""
+    """Pads with zeros.
+
+        y.shape[d] = paddings[2 * d] + input.shape[d] + paddings[2 * d + 1]
+
+    Args:
+        input: any tensor.
+        paddings: sizes before and after, none negative. Unlike PyTorch's, the pairs start at the
+            first dimension.
+
+    Returns:
+        y.
+
+    Evidence: op-plugin's torch_npu-npu_pad.md (beta).
+    """
     checks.require(
         len(paddings) <= 2 * x.dim() and min(paddings, default=0) >= 0,
         f"paddings is {paddings}, but it must be at most {2 * x.dim()} sizes, none negative.",
@@ -84,8 +190,21 @@ def pad(x: Tensor, paddings: Sequence[int]) -> Tensor:
     return torch.constant_pad_nd(x, [n for d in range(x.dim())[::-1] for n in sizes[2 * d :][:2]])
 
 
-@operator("npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", with_out=True)
+@operator("npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", ALL_CHIPS, with_out=True)
 def cut(x: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
+    """Cuts out a block.
+
+        y = self[offsets[0] : offsets[0] + size[0], offsets[1] : offsets[1] + size[1], ...]
+
+    Args:
+        self: any tensor.
+        offsets, size: an entry for each dimension. The block must lie inside the tensor.
+
+    Returns:
+        y, as a contiguous copy.
+
+    Evidence: op-plugin's torch_npu-npu_slice.md (beta).
+    """
     checks.require(
         len(offsets) == len(size) == x.dim(), f"offsets and size need {x.dim()} entries each."
     )
@@ -102,16 +221,38 @@ def cut(x: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
 @operator(
     "npu_indexing(Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, "
     "int end_mask=0, int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0) -> Tensor",
+    ALL_CHIPS,
     with_out=True,
 )
 def indexing(
-    x: Tensor, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], *masks: int
-) -> Tensor:
-    """A NumPy-style subscript. Bit i of each mask changes the meaning of entry i."""
+    x: Tensor, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], begin_mask: int,
+    end_mask: int, ellipsis_mask: int, new_axis_mask: int, shrink_axis_mask: int,
+) -> Tensor:  # fmt: skip
+    """A subscript in NumPy's style. Bit i of each mask changes the meaning of entry i.
+
+        y = self[begin[0] : end[0] : strides[0], begin[1] : end[1] : strides[1], ...]
+
+    Args:
+        self: any tensor.
+        begin, end, strides: equally long. A stride may be negative, but not 0.
+        begin_mask, end_mask: leave out that bound.
+        ellipsis_mask: makes the entry `...`; one bit at most.
+        new_axis_mask: makes the entry `None`.
+        shrink_axis_mask: makes the entry the single index `begin[i]`.
+
+    Returns:
+        y, as a contiguous copy.
+
+    Differences: before the Ascend 950, the vendor's result has a shape that ignores the masks and
+    negative bounds. Here it has NumPy's shape.
+
+    Evidence: op-plugin's torch_npu-npu_indexing.md (beta).
+    """
     checks.require(
         len(begin) == len(end) == len(strides), "begin, end and strides must be equally long."
     )
     checks.require(0 not in strides, f"strides is {strides}, but it must not hold 0.")
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
     subscript: list[Any] = []
     for i, (start, stop, step) in enumerate(zip(begin, end, strides, strict=True)):
         no_start, no_stop, ellipsis, new_axis, shrink = (mask >> i & 1 for mask in masks)
@@ -144,19 +285,48 @@ def _take_span(x: Tensor, dim: int, span: slice) -> Tensor:
 
 @operator(
     "npu_stride_copy(Tensor self, int[] shape, int[] stride, Scalar storage_offset) -> Tensor",
+    ALL_CHIPS,
     on_npu=True,  # it reads beyond the view that it is given
     with_out=True,
 )
 def stride_copy(x: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    """Copies a strided view of a tensor's storage.
+
+        y = self.as_strided(shape, stride, storage_offset)
+
+    Args:
+        self: any tensor. The view may reach other parts of its storage.
+        shape, stride, storage_offset: the view, in elements.
+
+    Returns:
+        y, as a contiguous copy.
+
+    Evidence: op-plugin's AsStridedKernelNpu.cpp.
+    """
     return x.as_strided(shape, stride, int(offset))
 
 
 @operator(
     "npu_stride_add(Tensor self, Tensor other, Scalar offset1, Scalar offset2, Scalar c1_len)"
-    " -> Tensor"
+    " -> Tensor",
+    ALL_CHIPS,
 )
 def stride_add(a: Tensor, b: Tensor, a_start: int, b_start: int, blocks: int) -> Tensor:
-    """Add two runs of channels. They are counted in blocks of 16, the last one zero padded."""
+    """Adds two runs of channels, which are counted in blocks of 16.
+
+        y = self[:, 16 * offset1 :][:, : 16 * c1_len] + other[:, 16 * offset2 :][:, : 16 * c1_len]
+
+    Args:
+        self, other: 4 or 5 dimensions, alike but for the channels; both float16 or both float32. A
+            last block that is short is padded with zeros.
+        offset1, offset2: the first block of each.
+        c1_len: the number of blocks.
+
+    Returns:
+        y.
+
+    Evidence: op-plugin's StrideAddKernelNpu.cpp.
+    """
     checks.require_rank("self", a, 4, 5)
     checks.require_shape("other", b, (a.shape[0], None, *a.shape[2:]))
     checks.limit_same_dtype(checks.OLDER_FLOATS, self=a, other=b)

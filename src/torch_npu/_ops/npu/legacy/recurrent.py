@@ -1,11 +1,6 @@
-"""One layer of an LSTM or a GRU, with time first. Every state and gate is returned for each step.
-
-The flags that describe a whole `torch.nn` module (`has_biases`, `num_layers`, `dropout`, `train`,
-`bidirectional` and `batch_first`) never reach the chip's kernels, so they do nothing here either.
-"""
+"""One layer of an LSTM or a GRU, with time first. Each step's states and gates are returned."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +8,14 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 _MODULE_FLAGS = (
     "bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, "
     "bool batch_first"
 )
+# These describe a whole `torch.nn` module, and the vendor's host code computes nothing from them.
+_IGNORED = "has_biases num_layers dropout train bidirectional batch_first"
 _EIGHT = f"({', '.join(['Tensor'] * 8)})"
 _LSTM = (
     f"Tensor weight, Tensor bias, Tensor seq_mask, Tensor h, Tensor c, {_MODULE_FLAGS}, "
@@ -59,53 +56,92 @@ def _live_steps(seq_mask: Tensor, steps: int, batch: int, hidden: int) -> Tensor
     return torch.arange(steps, device=seq_mask.device)[:, None, None] < seq_mask[:, None]
 
 
-@operator(f"npu_lstm(Tensor input, {_LSTM}", gradient=_LSTM_GRADIENT)
+@operator(
+    f"npu_lstm_data(Tensor input, Tensor batch_sizes, {_LSTM}",
+    ALL_CHIPS,
+    gradient=_LSTM_GRADIENT,
+    host_arguments=["batch_sizes"],
+    no_effect=_IGNORED,
+)
+@operator(f"npu_lstm(Tensor input, {_LSTM}", ALL_CHIPS, gradient=_LSTM_GRADIENT, no_effect=_IGNORED)
 def lstm(
-    x: Tensor, weight: Tensor, bias: Tensor, seq_mask: Tensor, h: Tensor, c: Tensor, *flags: Any
-) -> tuple[Tensor, ...]:
-    """`weight` stacks the input's rows on the state's. A finished sequence keeps its state."""
-    *_, masked, backwards = flags
+    x: Tensor, *, weight: Tensor, bias: Tensor, seq_mask: Tensor, h: Tensor, c: Tensor,
+    flag_seq: bool, direction: bool, batch_sizes: Tensor | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """One LSTM layer, with time first. `npu_lstm_data` takes a packed sequence, once padded.
+
+        i, f, j, o = (cat([input[t], h], -1) @ weight + bias).chunk(4, -1)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(j)
+        y = h = sigmoid(o) * tanh(c)
+
+    Args:
+        input: (steps, batch, features). Floating tensors are float16 or float32.
+        batch_sizes: an entry for each step. Only its shape counts, since `seq_mask` says the same.
+        weight, bias: (features + hidden, 4 * hidden) and (4 * hidden,).
+        seq_mask: each sequence's length, or a floating (steps, batch, hidden) mask.
+        h, c: the first states, (batch, hidden) or (1, batch, hidden).
+        flag_seq: whether to use `seq_mask`.
+        direction: True runs from the last step to the first.
+
+    Returns:
+        y, h, c, the activated i, j, f and o, and tanh(c), each as (steps, batch, hidden).
+
+    Differences: that a finished sequence keeps its states is a guess; its y is 0. The chip uses the
+    gradients of h and c only at the last step, and here every step's count.
+
+    Evidence: op-plugin's torch_npu-npu_lstm.md (beta) and LstmKernelNpu.cpp.
+    """
     steps, batch, features = _sizes(x)
+    checks.require_shape("batch_sizes", batch_sizes, (steps,))
     checks.require_rank("bias", bias, 1)
     hidden = bias.shape[0] // 4
     checks.require_shape("bias", bias, (4 * hidden,))
     checks.require_shape("weight", weight, (features + hidden, 4 * hidden))
     checks.limit_dtype(checks.OLDER_FLOATS, input=x, weight=weight, bias=bias, h=h, c=c)
     h, c = _state("h", h, batch, hidden), _state("c", c, batch, hidden)
-    live = _live_steps(seq_mask, steps, batch, hidden) if masked else None
+    live = _live_steps(seq_mask, steps, batch, hidden) if flag_seq else None
     from_input, from_state = wide(weight).split([features, hidden])
     inputs = (wide(x) @ from_input + bias).unbind()
 
     results = []
-    for t in reversed(range(steps)) if backwards else range(steps):
+    for t in reversed(range(steps)) if direction else range(steps):
         y, new_c, *gates = _lstm_step(inputs[t] + h @ from_state, c)
         if live is None:
             h, c = y, new_c
         else:
             h, c, y = y.where(live[t], h), new_c.where(live[t], c), y * live[t]
         results.append((y, h, c, *gates))
-    return _stack(results[::-1] if backwards else results, x.dtype)
-
-
-@operator(
-    f"npu_lstm_data(Tensor input, Tensor batch_sizes, {_LSTM}",
-    gradient=_LSTM_GRADIENT,
-    host_arguments=["batch_sizes"],
-)
-def lstm_data(x: Tensor, batch_sizes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """The padded input of a packed sequence; `seq_mask` repeats what `batch_sizes` says."""
-    checks.require_shape("batch_sizes", batch_sizes, _sizes(x)[:1])
-    return lstm(x, *rest)
+    return _stack(results[::-1] if direction else results, x.dtype)
 
 
 @operator(
     "npu_lstm_cell(Tensor input, Tensor w_ih, Tensor w_hh, Tensor h, Tensor c, Tensor? b_ih=None, "
     f"Tensor? b_hh=None) -> {_EIGHT}",
+    ALL_CHIPS,
     gradient=_LSTM_GRADIENT,
 )
 def lstm_cell(
-    x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: Tensor, b_ih: Any, b_hh: Any
-) -> tuple[Tensor, ...]:
+    x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: Tensor, b_ih: Tensor | None,
+    b_hh: Tensor | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """One step of `npu_lstm`, with separate weights for the input and the state.
+
+        i, f, j, o = (input @ w_ih + b_ih + h @ w_hh + b_hh).chunk(4, -1)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(j)
+        y = h = sigmoid(o) * tanh(c)
+
+    Args:
+        input: (batch, features). It, the weights and the states are float16 or float32.
+        w_ih, w_hh: (features, 4 * hidden) and (hidden, 4 * hidden).
+        h, c: (batch, hidden).
+        b_ih, b_hh: (4 * hidden,).
+
+    Returns:
+        y, h, c, the activated i, j, f and o, and tanh(c). h and c are (batch, hidden), and the
+        others (1, batch, hidden).
+
+    Evidence: op-plugin's LstmCellKernelNpu.cpp.
+    """
     checks.require_rank("input", x, 2)
     checks.require_rank("w_hh", w_hh, 2)
     (batch, features), hidden = x.shape, w_hh.shape[0]
@@ -124,13 +160,34 @@ def lstm_cell(
     "npu_gru(Tensor input, Tensor hx, Tensor weight_input, Tensor weight_hidden, "
     f"Tensor bias_input, Tensor bias_hidden, Tensor seq_length, {_MODULE_FLAGS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
     gradient=Gradient(outputs=[0, 1]),
+    no_effect=f"seq_length {_IGNORED}",
 )
 def gru(
-    x: Tensor, h: Tensor, w_input: Tensor, w_hidden: Tensor, b_input: Tensor, b_hidden: Tensor,
-    *_: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """The chip's kernel is not given `seq_length`. The results have the biases' dtype."""
+    x: Tensor, h: Tensor, w_input: Tensor, w_hidden: Tensor, b_input: Tensor, b_hidden: Tensor
+) -> tuple[Tensor, ...]:
+    """One GRU layer, with time first.
+
+        rx, zx, nx = (input[t] @ weight_input + bias_input).chunk(3, -1)
+        rh, zh, nh = (h @ weight_hidden + bias_hidden).chunk(3, -1)
+        r, z = sigmoid(rx + rh), sigmoid(zx + zh)
+        n = tanh(nx + r * nh)
+        y = h = (1 - z) * n + z * h
+
+    Args:
+        input: (steps, batch, features). Floating tensors are float16 or float32.
+        hx: the first state, (batch, hidden) or (1, batch, hidden).
+        weight_input, weight_hidden: (features, 3 * hidden) and (hidden, 3 * hidden).
+        bias_input, bias_hidden: (3 * hidden,).
+
+    Returns:
+        y, h, z, r, n and nh, each as (steps, batch, hidden) in the dtype of `bias_input`.
+
+    Differences: the chip uses the gradient of h only at the last step. Here every step's counts.
+
+    Evidence: op-plugin's torch_npu-npu_gru.md (beta) and GruKernelNpu.cpp.
+    """
     _steps, batch, features = _sizes(x)
     checks.require_rank("weight_hidden", w_hidden, 2)
     hidden = w_hidden.shape[0]

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 
 def _check(x: Tensor, labels: Tensor) -> None:
@@ -22,19 +22,45 @@ def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 
 @operator(
     "npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
+    ALL_CHIPS,
     gradient=Gradient(_gradient),
 )
 def cross_entropy(x: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy against a distribution of labels.
+
+        loss = -sum(labels * log_softmax(self, 1), 1)
+
+    Args:
+        self, labels: (rows, classes), in one of float16, bfloat16 and float32.
+
+    Returns:
+        A loss for each row. Its gradient takes each row of labels to sum to 1, as on the chip.
+
+    Evidence: op-plugin's torch_npu-npu_softmax_cross_entropy_with_logits.md (beta).
+    """
     _check(x, labels)
     return -(wide(x).log_softmax(1) * labels).sum(1).to(x.dtype)
 
 
 @operator(
     "npu_softmax_cross_entropy_with_logits_backward(Tensor grad, Tensor self, Tensor labels)"
-    " -> Tensor"
+    " -> Tensor",
+    ALL_CHIPS,
 )
 def cross_entropy_backward(grad: Tensor, x: Tensor, labels: Tensor) -> Tensor:
-    """As on the chip, this takes each row of labels to sum to 1."""
+    """The gradient of `npu_softmax_cross_entropy_with_logits`.
+
+        dx = (softmax(self, 1) - labels) * grad[:, None]
+
+    Args:
+        grad: a value for each row.
+        self, labels: as in the forward call. Each row of labels is taken to sum to 1.
+
+    Returns:
+        dx.
+
+    Evidence: op-plugin's torch_npu-npu_softmax_cross_entropy_with_logits.md (beta).
+    """
     _check(x, labels)
     checks.require_shape("grad", grad, x.shape[:1])
     return ((wide(x).softmax(1) - labels) * grad[:, None]).to(x.dtype)

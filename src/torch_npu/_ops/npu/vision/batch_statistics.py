@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
-from torch_npu._ops.define.variants import operator_with_hidden_writes
+from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
+from torch_npu._ops.define.twins import HiddenWrites
 
 
 def _channels(x: Tensor) -> int:
@@ -14,27 +14,56 @@ def _channels(x: Tensor) -> int:
     return x.shape[1]
 
 
-@operator("batch_norm_reduce(Tensor input, float eps) -> (Tensor, Tensor)")
-def channel_sums(x: Tensor, _reserved: float) -> tuple[Tensor, Tensor]:
+@operator("batch_norm_reduce(Tensor input, float eps) -> (Tensor, Tensor)", A2_A3, no_effect="eps")
+def channel_sums(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's sum and sum of squares, for a batch norm across devices.
+
+        sums, squares = sum(input), sum(input ** 2)    over every dimension but the second
+
+    Args:
+        input: (batch, channels, ...), in float16, bfloat16 or float32.
+
+    Returns:
+        sums and squares, in float32.
+
+    Evidence: op-plugin's torch_npu-batch_norm_reduce.md.
+    """
     _channels(x)
     checks.limit_dtype(checks.FLOATS, input=x)
     x, dims = wide(x), [0, *range(2, x.dim())]
     return x.sum(dims), x.square().sum(dims)
 
 
-@operator_with_hidden_writes(
+@operator(
     "batch_norm_gather_stats_update(Tensor input, Tensor mean, Tensor invstd, "
     "Tensor? running_mean, Tensor? running_var, float momentum, float eps, Tensor counts)"
     " -> (Tensor, Tensor)",
-    written=["running_mean", "running_var"],
-    new_results=2,
-    results=lambda _arguments, *statistics: statistics,
+    ALL_CHIPS,
+    hidden_writes=HiddenWrites(["running_mean", "running_var"], 2, lambda _, *new: new),
 )
 def gather_statistics(
     x: Tensor, sums: Tensor, squares: Tensor, running_mean: Tensor | None,
     running_var: Tensor | None, momentum: float, eps: float, counts: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Despite their names, `mean` and `invstd` are each device's `batch_norm_reduce` results."""
+    """Merges the devices' results of `batch_norm_reduce`, and updates the running statistics.
+
+        m = sum(mean, 0) / sum(counts)
+        v = sum(invstd, 0) / sum(counts) - m ** 2
+        running_mean += momentum * (m - running_mean), and likewise running_var with v
+
+    Args:
+        input: only gives the number of channels.
+        mean, invstd: despite their names, the sums and the sums of squares, as (devices, channels).
+        running_mean, running_var: changed in place, although the schema does not say so.
+        momentum: the weight of the new statistics.
+        eps: keeps the root above zero.
+        counts: how many elements each device summed for a channel.
+
+    Returns:
+        m and 1 / sqrt(v + eps), in the dtype of `mean`.
+
+    Evidence: op-plugin's BatchNormGatherStatsUpdateKernelNpu.cpp.
+    """
     checks.require_shape("mean", sums, (None, _channels(x)))
     checks.require_shape("invstd", squares, sums.shape)
     checks.require_shape("running_mean", running_mean, sums.shape[1:])
@@ -50,9 +79,25 @@ def gather_statistics(
     return mean.to(sums.dtype), (variance + eps).rsqrt().to(sums.dtype)
 
 
-@operator("npu_normalize_batch(Tensor self, Tensor seq_len, int normalize_type=0) -> Tensor")
+@operator(
+    "npu_normalize_batch(Tensor self, Tensor seq_len, int normalize_type=0) -> Tensor", ALL_CHIPS
+)
 def normalize_batch(x: Tensor, lengths: Tensor, kind: int) -> Tensor:
-    """Standardise (batch, feature, time) by the statistics of each sequence's valid part."""
+    """Standardises each sequence by the statistics of its valid part.
+
+        valid = self[b, :, : seq_len[b]]
+        y[b] = (self[b] - mean(valid)) / (std(valid) + 1e-5)
+
+    Args:
+        self: (batch, features, time), in float16 or float32.
+        seq_len: each sequence's length.
+        normalize_type: 0 takes statistics for each feature, and 1 over all features.
+
+    Returns:
+        y.
+
+    Evidence: op-plugin's NormalizeBatchKernelNpu.cpp and test_normalize_batch.py.
+    """
     checks.require_rank("self", x, 3)
     checks.require_shape("seq_len", lengths, x.shape[:1])
     checks.require_choice("normalize_type", kind, (0, 1))
@@ -66,10 +111,23 @@ def normalize_batch(x: Tensor, lengths: Tensor, kind: int) -> Tensor:
 
 
 @operator(
-    "npu_renorm_backward(Tensor grad, Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor"
+    "npu_renorm_backward(Tensor grad, Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor",
+    ALL_CHIPS,
 )
 def renorm_backward(grad: Tensor, x: Tensor, p: float, dim: int, most: float) -> Tensor:
-    """The gradient of `torch.renorm`."""
+    """The gradient of `torch.renorm`.
+
+        y = self * maxnorm / (norm + 1e-7)    for each slice along dim with norm > maxnorm
+
+    Args:
+        grad: the gradient of y.
+        self, p, dim, maxnorm: as for `torch.renorm`. `p` is positive, and may be infinite.
+
+    Returns:
+        The gradient of `self`.
+
+    Evidence: op-plugin's RenormBackwardKernelNpu.cpp.
+    """
     checks.require(x.dim() > 1 and p > 0, "self needs two dimensions, and p must be positive.")
     checks.require_shape("grad", grad, x.shape)
     dim = checks.require_dim("dim", dim, x)

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.vision.box_overlap import Boxes
 
 _STATISTICS = ", ".join(f"float {name}{i}" for name in ("means", "stds") for i in range(4))
@@ -41,26 +40,67 @@ def _decode(anchor_rows: Tensor, shift: Tensor, growth: Tensor, margin: int) -> 
 
 
 @operator(
-    f"npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, {_STATISTICS}) -> Tensor"
+    f"npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, {_STATISTICS}) -> Tensor",
+    ALL_CHIPS,
 )
-def bounding_box_encode(anchors: Tensor, true: Tensor, *statistics: float) -> Tensor:
+def bounding_box_encode(
+    anchors: Tensor, true: Tensor,
+    m0: float, m1: float, m2: float, m3: float, s0: float, s1: float, s2: float, s3: float,
+) -> Tensor:  # fmt: skip
+    """Codes true boxes as offsets from anchors, as Faster R-CNN does.
+
+        shift = (true centre - anchor centre) / anchor size
+        y = (cat([shift, log(true size / anchor size)]) - means) / stds
+
+    Args:
+        anchor_box, ground_truth_box: rows of (x1, y1, x2, y2), in float16 or float32. A box
+            includes its last pixel, so its width is x2 - x1 + 1.
+        means0, means1, means2, means3, stds0, stds1, stds2, stds3: standardise the four columns.
+
+    Returns:
+        y, with rows of (dx, dy, dw, dh).
+
+    Differences: the steps in between are float32, where the chip often has float16.
+
+    Evidence: op-plugin's torch_npu-npu_bounding_box_encode.md (beta).
+    """
     _check_pair((None, 4), anchor_box=anchors, ground_truth_box=true)
     deltas = _encode(wide(anchors), wide(true), margin=1)
-    means, stds = deltas.new_tensor(statistics).chunk(2)
+    means, stds = deltas.new_tensor([[m0, m1, m2, m3], [s0, s1, s2, s3]])
     return ((deltas - means) / stds).to(anchors.dtype)
 
 
 @operator(
     f"npu_bounding_box_decode(Tensor rois, Tensor deltas, {_STATISTICS}, int[1] max_shape, "
-    "float wh_ratio_clip) -> Tensor"
+    "float wh_ratio_clip) -> Tensor",
+    ALL_CHIPS,
 )
-def bounding_box_decode(rois: Tensor, deltas: Tensor, *options: Any) -> Tensor:
-    *statistics, image, clip = options
+def bounding_box_decode(
+    rois: Tensor, deltas: Tensor,
+    m0: float, m1: float, m2: float, m3: float, s0: float, s1: float, s2: float, s3: float,
+    image: Sequence[int], clip: float,
+) -> Tensor:  # fmt: skip
+    """Undoes `npu_bounding_box_encode`, and clips the boxes to the image.
+
+        shift, growth = (deltas * stds + means).chunk(2, -1)
+        centre, size = roi centre + shift * roi size, roi size * exp(growth)
+
+    Args:
+        rois, deltas: rows of (x1, y1, x2, y2) and of (dx, dy, dw, dh), in float16 or float32.
+        means0, means1, means2, means3, stds0, stds1, stds2, stds3: as in the encoding.
+        max_shape: the image's [height, width].
+        wh_ratio_clip: positive. The growth is kept within `abs(log(wh_ratio_clip))` of 0.
+
+    Returns:
+        Rows of (x1, y1, x2, y2).
+
+    Evidence: op-plugin's torch_npu-npu_bounding_box_decode.md (beta).
+    """
     _check_pair((None, 4), rois=rois, deltas=deltas)
     checks.require(len(image) == 2, f"max_shape is {image}, but it must be [height, width].")
     checks.require(clip > 0, f"wh_ratio_clip is {clip}, but it must be positive.")
     deltas, bound = wide(deltas), abs(math.log(clip))
-    means, stds = deltas.new_tensor(statistics).chunk(2)
+    means, stds = deltas.new_tensor([[m0, m1, m2, m3], [s0, s1, s2, s3]])
     shift, growth = (deltas * stds + means).chunk(2, dim=-1)
     boxes = _decode(wide(rois), shift, growth.clamp(-bound, bound), margin=1)
     last = boxes.new_tensor([image[1] - 1, image[0] - 1] * 2)
@@ -74,10 +114,28 @@ def _rotated_weight(weight: Tensor, like: Tensor) -> Tensor:
 
 @operator(
     "npu_rotated_box_encode(Tensor self, Tensor gt_bboxes, Tensor weight) -> Tensor",
+    ALL_CHIPS,
     host_arguments=["weight"],
 )
 def rotated_box_encode(anchors: Tensor, true: Tensor, weight: Tensor) -> Tensor:
-    """Boxes are columns of (x1, y1, x2, y2, degrees). Angles are coded by their tangents."""
+    """Codes rotated boxes as offsets from anchors.
+
+        shift = (true centre - anchor centre) / anchor size
+        turn = tan(true angle) - tan(anchor angle)
+        y = cat([shift, log(true size / anchor size), turn]) * weight
+
+    Args:
+        self, gt_bboxes: anchors and true boxes, (batch, 5, n), in float16 or float32. A column is
+            (x1, y1, x2, y2, degrees).
+        weight: 5 values, which may stay on the CPU.
+
+    Returns:
+        y, of shape (batch, 5, n).
+
+    Differences: the way that `weight` enters is a guess.
+
+    Evidence: op-plugin's RotatedBoxEncodeKernelNpu.cpp.
+    """
     _check_pair((None, 5, None), self=anchors, gt_bboxes=true)
     a, b = wide(anchors).mT, wide(true).mT
     turn = b[..., 4:].deg2rad().tan() - a[..., 4:].deg2rad().tan()
@@ -87,9 +145,27 @@ def rotated_box_encode(anchors: Tensor, true: Tensor, weight: Tensor) -> Tensor:
 
 @operator(
     "npu_rotated_box_decode(Tensor self, Tensor deltas, Tensor weight) -> Tensor",
+    ALL_CHIPS,
     host_arguments=["weight"],
 )
 def rotated_box_decode(anchors: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
+    """Undoes `npu_rotated_box_encode`.
+
+        shift, growth, turn = deltas / weight
+        centre, size = anchor centre + shift * anchor size, anchor size * exp(growth)
+        angle = atan(tan(anchor angle) + turn)
+
+    Args:
+        self, deltas: the anchors and their codes, (batch, 5, n), in float16 or float32.
+        weight: 5 values, which may stay on the CPU.
+
+    Returns:
+        (batch, 5, n), with columns of (x1, y1, x2, y2, degrees).
+
+    Differences: the way that `weight` enters is a guess.
+
+    Evidence: op-plugin's RotatedBoxDecodeKernelNpu.cpp.
+    """
     _check_pair((None, 5, None), self=anchors, deltas=deltas)
     a = wide(anchors).mT
     shift, growth, turn = (wide(deltas).mT / _rotated_weight(weight, a)).split(2, dim=-1)
@@ -99,9 +175,26 @@ def rotated_box_decode(anchors: Tensor, deltas: Tensor, weight: Tensor) -> Tenso
 
 @operator(
     "npu_yolo_boxes_encode(Tensor self, Tensor gt_bboxes, Tensor stride, "
-    "bool performance_mode=False) -> Tensor"
+    "bool performance_mode=False) -> Tensor",
+    ALL_CHIPS,
+    no_effect="performance_mode",
 )
-def yolo_boxes_encode(anchors: Tensor, true: Tensor, stride: Tensor, _fast: bool) -> Tensor:
+def yolo_boxes_encode(anchors: Tensor, true: Tensor, stride: Tensor) -> Tensor:
+    """Codes true boxes as offsets from anchors, as YOLO does.
+
+        place = clamp((true centre - anchor centre) / stride + 0.5, 1e-6, 1 - 1e-6)
+        y = cat([place, log(max(true size / anchor size, 1e-6))])
+
+    Args:
+        self, gt_bboxes: up to 20480 anchors and true boxes, as rows of (x1, y1, x2, y2), in float16
+            or float32.
+        stride: each anchor's cell size, in integers of at most 32 bits.
+
+    Returns:
+        y, in the dtype of `gt_bboxes`.
+
+    Evidence: op-plugin's torch_npu-npu_yolo_boxes_encode.md (beta).
+    """
     _check_pair((None, 4), self=anchors, gt_bboxes=true)
     checks.require_shape("stride", stride, anchors.shape[:1])
     checks.limit_dtype(_SHORT_INTEGERS, stride=stride)
@@ -114,12 +207,28 @@ def yolo_boxes_encode(anchors: Tensor, true: Tensor, stride: Tensor, _fast: bool
 
 @operator(
     "npu_anchor_response_flags(Tensor self, int[2] featmap_size, int[2] stride, "
-    "int num_base_anchors) -> Tensor"
+    "int num_base_anchors) -> Tensor",
+    ALL_CHIPS,
 )
 def anchor_response_flags(
     true: Tensor, size: Sequence[int], stride: Sequence[int], anchors: int
 ) -> Tensor:
-    """Flags the anchors of each cell that holds the centre of a true box."""
+    """Flags the anchors of each cell that holds the centre of a true box.
+
+        flags[centre y // stride[1], centre x // stride[0], :] = 1
+
+    Args:
+        self: rows of (x1, y1, x2, y2), in float16 or float32. A centre outside the map counts for
+            the nearest cell.
+        featmap_size: the map's [height, width], in cells.
+        stride: a cell's [width, height].
+        num_base_anchors: the anchors in each cell.
+
+    Returns:
+        flags, flattened, in uint8.
+
+    Evidence: op-plugin's torch_npu-npu_anchor_response_flags.md (beta).
+    """
     checks.require_shape("self", true, (None, 4))
     checks.require(
         len(size) == len(stride) == 2 and min(*size, *stride, anchors) > 0,
@@ -137,14 +246,34 @@ def anchor_response_flags(
     "npu_grid_assign_positive(Tensor self, Tensor overlaps, Tensor box_responsible_flags, "
     "Tensor max_overlaps, Tensor argmax_overlaps, Tensor gt_max_overlaps, "
     "Tensor gt_argmax_overlaps, int num_gts, float pos_iou_thr, float min_pos_iou, "
-    "bool gt_max_assign_all) -> Tensor"
+    "bool gt_max_assign_all) -> Tensor",
+    ALL_CHIPS,
 )
 def grid_assign_positive(
     assigned: Tensor, overlaps: Tensor, flags: Tensor, best: Tensor, best_true: Tensor,
     true_best: Tensor, true_best_box: Tensor, count: int, positive: float, lowest: float,
     assign_all: bool,
 ) -> Tensor:  # fmt: skip
-    """Give each responsible box the number, from 1, of the true box that it should learn."""
+    """Gives each responsible box the number, from 1, of the true box that it should learn.
+
+        y[b] = argmax_overlaps[b] + 1    if max_overlaps[b] > pos_iou_thr
+        y[best box of t] = t + 1         for each true box t with gt_max_overlaps[t] > min_pos_iou
+
+    Args:
+        self: the n boxes' numbers so far, in float16 or float32, like all the overlaps.
+        overlaps: (true boxes, n).
+        box_responsible_flags: uint8. A box with 0 keeps its number.
+        max_overlaps, argmax_overlaps: each box's best overlap, and with which true box.
+        gt_max_overlaps, gt_argmax_overlaps: each true box's best overlap, and with which box.
+        num_gts: how many true boxes take part in the second step.
+        pos_iou_thr, min_pos_iou: the two steps' thresholds.
+        gt_max_assign_all: whether every box that ties for best counts.
+
+    Returns:
+        y, a changed copy of `self`.
+
+    Evidence: op-plugin's torch_npu-npu_grid_assign_positive.md (beta).
+    """
     checks.require_rank("self", assigned, 1)
     checks.require_shape("overlaps", overlaps, (None, assigned.shape[0]))
     trues, boxes = overlaps.shape

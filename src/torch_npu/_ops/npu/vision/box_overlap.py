@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torch_npu._chips.quirks import Quirk
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import RECOMPUTED, Gradient
+from torch_npu._ops.define.gradients import RECOMPUTED
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 _EPSILON = 1e-9
 _SIDE_EPSILON = 0.01  # npu_iou lengthens each side by this, except in the intersection
@@ -53,10 +53,26 @@ class Boxes(NamedTuple):
         return Boxes(self.low.minimum(other.low), self.high.maximum(other.high))
 
 
-@operator("npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor")
-@operator("npu_iou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor")
+@operator("npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor", ALL_CHIPS)
+@operator("npu_iou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor", ALL_CHIPS)
 def iou(bboxes: Tensor, gtboxes: Tensor, mode: int) -> Tensor:
-    """A row for each true box. The chip takes and gives float16, whatever the dtype."""
+    """Intersection over union of every true box with every predicted one.
+
+        y[t, b] = shared area / (area of b + area of t - shared area)
+
+    As on the chip, coordinates and results are rounded to float16, and each side is 0.01 longer in
+    the two areas, so equal boxes score just below 1. The `generic` chip keeps float32.
+
+    Args:
+        bboxes, gtboxes: predicted and true boxes, as rows of (x1, y1, x2, y2).
+        mode: 1 divides by the true box's area instead.
+
+    Returns:
+        y, with a row for each true box, in the dtype of `bboxes`.
+
+    Evidence: op-plugin's torch_npu-npu_iou.md and torch_npu-npu_ptiou.md (beta), and
+    IouKernelNpu.cpp.
+    """
     checks.require_shape("bboxes", bboxes, (None, 4))
     checks.require_shape("gtboxes", gtboxes, (None, 4))
     checks.require_choice("mode", mode, (0, 1))
@@ -101,17 +117,54 @@ def _limit_to_paired_centres(subject: str, trans: bool, is_cross: bool, mode: in
     )
 
 
-@operator(f"npu_giou({_PAIRS}, bool is_cross=False, int mode=0) -> Tensor", gradient=RECOMPUTED)
+@operator(
+    f"npu_giou({_PAIRS}, bool is_cross=False, int mode=0) -> Tensor", ALL_CHIPS, gradient=RECOMPUTED
+)
 def giou(boxes: Tensor, true: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
-    """Unlike the other two losses, this has a row for each predicted box."""
+    """Generalised intersection over union. The hull is the least box around both.
+
+        y = iou - (area of hull - area of union) / area of hull
+
+    Args:
+        self, gtboxes: predicted and true boxes, as the columns of (4, n) tensors, in float16 or
+            float32.
+        trans, is_cross, mode: must be True, False and 0. The `generic` chip takes those of
+            `npu_diou`.
+
+    Returns:
+        y, of shape (n, 1), unlike the (1, n) of the other two losses.
+
+    Evidence: op-plugin's torch_npu-npu_giou.md (beta) and GiouKernelNpu.cpp.
+    """
     _limit_to_paired_centres("this operator", trans, is_cross, mode)
     pairs = _Pairs(boxes, true, trans, is_cross, mode)
     hull = pairs.hull.area().abs() + _EPSILON
     return (pairs.iou - (hull - pairs.union) / hull).T.to(pairs.dtype)
 
 
-@operator(f"npu_diou({_PAIRS}, bool is_cross=False, int mode=0) -> Tensor", gradient=RECOMPUTED)
+@operator(
+    f"npu_diou({_PAIRS}, bool is_cross=False, int mode=0) -> Tensor", ALL_CHIPS, gradient=RECOMPUTED
+)
 def diou(boxes: Tensor, true: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    """Distance intersection over union. The hull is the least box around both.
+
+        y = iou - (distance between centres / diagonal of hull) ** 2
+
+    Args:
+        self, gtboxes: predicted and true boxes, as the columns of (4, n) tensors, in float16 or
+            float32.
+        trans: True reads a box as (centre x, centre y, width, height), and False as two corners.
+        is_cross: True compares every pair, and False matching columns.
+        mode: 0 divides the shared area by the union, and 1 by the true box's area.
+
+    Returns:
+        y, of shape (1, n), or with a row for each true box if crossed. A gradient needs
+        `trans=True`, `is_cross=False` and `mode=0`.
+
+    Differences: the divisor in mode 1 is a guess.
+
+    Evidence: op-plugin's torch_npu-npu_diou.md (beta).
+    """
     pairs = _Pairs(boxes, true, trans, is_cross, mode)
     return pairs.distance_iou().to(pairs.dtype)
 
@@ -119,11 +172,29 @@ def diou(boxes: Tensor, true: Tensor, trans: bool, is_cross: bool, mode: int) ->
 _CIOU = f"{_PAIRS}, bool is_cross=True, int mode=0, bool atan_sub_flag=False"
 
 
-@operator(f"_npu_ciou({_CIOU}) -> (Tensor, Tensor)", gradient=Gradient(outputs=[0]))
+@operator(
+    f"_npu_ciou({_CIOU}) -> (Tensor, Tensor)",
+    ALL_CHIPS,
+    gradient=RECOMPUTED,
+    no_effect="atan_sub_flag",
+)
 def ciou_and_angle(
-    boxes: Tensor, true: Tensor, trans: bool, is_cross: bool, mode: int, atan_sub_flag: bool
+    boxes: Tensor, true: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, Tensor]:
-    """The angle between the diagonals is always given; the flag only lets the chip skip it."""
+    """`npu_ciou`, with the angle between the two boxes' diagonals.
+
+        angle = atan(true width / true height) - atan(width / height)
+
+    Args:
+        self, gtboxes, trans, is_cross, mode: as for `npu_ciou`.
+
+    Returns:
+        Its result, and the angle in float32.
+
+    Differences: the chip skips the angle without `atan_sub_flag`. Here it is always given.
+
+    Evidence: op-plugin's torch_npu-npu_ciou.md (beta).
+    """
     pairs = _Pairs(boxes, true, trans, is_cross, mode)
 
     def slant(boxes: Boxes) -> Tensor:
@@ -136,8 +207,26 @@ def ciou_and_angle(
     return (pairs.distance_iou() - weight * mismatch).to(pairs.dtype), angle
 
 
-@operator(f"npu_ciou({_CIOU}) -> Tensor", gradient=RECOMPUTED)
-def ciou(
-    boxes: Tensor, true: Tensor, trans: bool, is_cross: bool, mode: int, atan_sub_flag: bool
-) -> Tensor:
-    return ciou_and_angle(boxes, true, trans, is_cross, mode, atan_sub_flag)[0]
+@operator(f"npu_ciou({_CIOU}) -> Tensor", ALL_CHIPS, gradient=RECOMPUTED, no_effect="atan_sub_flag")
+def ciou(boxes: Tensor, true: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    """Complete intersection over union, which adds a term for shape to `npu_diou`.
+
+        v = (2 / pi * (atan(true width / true height) - atan(width / height))) ** 2
+        y = diou - alpha * v, where alpha = v / (1 - iou + v) has no gradient
+
+    Args:
+        self, gtboxes: predicted and true boxes, as the columns of (4, n) tensors, in float16 or
+            float32.
+        trans: True reads a box as (centre x, centre y, width, height), and False as two corners.
+        is_cross: True compares every pair, and False matching columns.
+        mode: 0 divides the shared area by the union, and 1 by the true box's area.
+
+    Returns:
+        y, of shape (1, n), or with a row for each true box if crossed. A gradient needs
+        `trans=True`, `is_cross=False` and `mode=0`.
+
+    Differences: the divisor in mode 1 is a guess.
+
+    Evidence: op-plugin's torch_npu-npu_ciou.md (beta).
+    """
+    return ciou_and_angle(boxes, true, trans, is_cross, mode)[0]

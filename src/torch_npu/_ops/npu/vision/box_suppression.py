@@ -1,14 +1,14 @@
 """Non-maximum suppression: take boxes in order, and drop those that overlap one already taken."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.vision import rotated_boxes
 from torch_npu._ops.npu.vision.box_overlap import Boxes
 
@@ -48,19 +48,41 @@ def _suppress(
 
 @operator(
     "npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, Tensor iou_threshold, "
-    "Tensor scores_threshold, bool pad_to_max_output_size=False) -> (Tensor, Tensor)"
+    "Tensor scores_threshold, bool pad_to_max_output_size=False) -> (Tensor, Tensor)",
+    ALL_CHIPS,
 )
 def nms_v4(
-    boxes: Tensor, scores: Tensor, most: int, iou: Tensor, lowest: Tensor, _pad: bool
+    boxes: Tensor, scores: Tensor, most: int, iou: Tensor, lowest: Tensor, pad: bool
 ) -> tuple[Tensor, Tensor]:
-    """The vendor always allocates `max_output_size` indices, so they are always padded."""
+    """Non-maximum suppression of upright boxes.
+
+        for box in those with score > scores_threshold, best first:
+            keep it unless iou(box, a kept box) > iou_threshold
+
+    Args:
+        self, scores: rows of two opposite corners, and a score for each, in float16 or float32.
+        max_output_size: the most boxes to keep.
+        iou_threshold, scores_threshold: tensors with one value.
+        pad_to_max_output_size: whether zeros follow the kept indices. Without it, only the first
+            `count` mean anything.
+
+    Returns:
+        The kept indices and their count, in int32. The vendor's host code allocates
+        `max_output_size` indices with either setting, and never shortens them.
+
+    Differences: the vendor promises nothing about indices past the count that were not padded. Here
+    they are -1. That the padding is zeros, and the overlap a plain IoU, are guesses.
+
+    Evidence: op-plugin's torch_npu-npu_nms_v4.md (beta), NmsV4KernelNpu.cpp and
+    KernelNpuOutputSize.cpp.
+    """
     checks.require_shape("self", boxes, (None, 4))
     checks.require_shape("scores", scores, boxes.shape[:1])
     checks.require_shape("iou_threshold", iou, (), (1,))
     checks.require_shape("scores_threshold", lowest, (), (1,))
     checks.require(most >= 0, f"max_output_size is {most}, but it must not be negative.")
     checks.limit_dtype(checks.OLDER_FLOATS, self=boxes, scores=scores)
-    indices = boxes.new_zeros(int(most), dtype=torch.int32)
+    indices = boxes.new_full([int(most)], 0 if pad else -1, dtype=torch.int32)
     count = indices.new_zeros(())
     if checks.has_values(boxes):
         kept = _suppress(wide(boxes), _ranked(scores, float(lowest)), float(iou), int(most))
@@ -69,9 +91,25 @@ def nms_v4(
     return indices, count
 
 
-@operator("npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)")
+@operator(
+    "npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)", ALL_CHIPS
+)
 def nms_with_mask(proposals: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row is a box and its score. The rows are taken in the order given."""
+    """Non-maximum suppression that marks the survivors, taking the rows in the order given.
+
+        mask[i] = no earlier survivor has iou(box i, it) > iou_threshold
+
+    Args:
+        input: rows of 5 or 8 values that start with (x1, y1, x2, y2, score), in float16 or float32.
+        iou_threshold: the most overlap that is allowed.
+
+    Returns:
+        The first 5 columns of `input`, the rows' int32 numbers, and the uint8 mask.
+
+    Differences: that the overlap is a plain IoU is a guess.
+
+    Evidence: op-plugin's torch_npu-npu_nms_with_mask.md (beta).
+    """
     checks.require_shape("input", proposals, (None, 5), (None, 8))
     checks.limit_dtype(checks.OLDER_FLOATS, input=proposals)
     order = torch.arange(proposals.shape[0], device=proposals.device)
@@ -87,8 +125,8 @@ def _check_rotated(boxes: Tensor, scores: Tensor, mode: int) -> None:
     checks.require_choice("mode", mode, (0, 1))
 
 
-def _fake_nms_rotated(boxes: Tensor, scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _check_rotated(boxes, scores, rest[-1])
+def _fake_nms_rotated(boxes: Tensor, scores: Tensor, *, mode: int) -> tuple[Tensor, Tensor]:
+    _check_rotated(boxes, scores, mode)
     count = torch.library.get_ctx().new_dynamic_size()
     return boxes.new_empty(count, dtype=torch.int32), boxes.new_empty(1, dtype=torch.int32)
 
@@ -96,11 +134,31 @@ def _fake_nms_rotated(boxes: Tensor, scores: Tensor, *rest: Any) -> tuple[Tensor
 @operator(
     "npu_nms_rotated(Tensor self, Tensor scores, float iou_threshold, float scores_threshold=0, "
     "int max_output_size=-1, int mode=0) -> (Tensor, Tensor)",
+    ALL_CHIPS,
     fake=_fake_nms_rotated,
 )
 def nms_rotated(
     boxes: Tensor, scores: Tensor, iou: float, lowest: float, most: int, mode: int
 ) -> tuple[Tensor, Tensor]:
+    """Non-maximum suppression of rotated boxes.
+
+        for box in those with score > scores_threshold, best first:
+            keep it unless iou(box, a kept box) > iou_threshold
+
+    Args:
+        self, scores: (n, 5) boxes, and a score for each.
+        iou_threshold, scores_threshold: the most overlap that is allowed, and the score to exceed.
+        max_output_size: the most boxes to keep, or -1 for any number.
+        mode: 0 reads a box as (centre x, centre y, width, height, degrees). 1 reads it as (x1, y1,
+            x2, y2, degrees), turning the other way.
+
+    Returns:
+        The kept indices, and their count with shape (1,), in int32.
+
+    Differences: the vendor's page says that mode 1 is not supported. Here it runs.
+
+    Evidence: op-plugin's torch_npu-npu_nms_rotated.md (beta).
+    """
     _check_rotated(boxes, scores, mode)
     boxes = boxes.double()
     if mode == 1:  # boxes given by corners turn the other way
@@ -114,16 +172,32 @@ def nms_rotated(
     "npu_batch_nms(Tensor self, Tensor scores, float score_threshold, float iou_threshold, "
     "int max_size_per_class, int max_total_size, bool change_coordinate_frame=False, "
     "bool transpose_box=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
+    form=Refuses(absent="change_coordinate_frame transpose_box"),
     missing="change_coordinate_frame, transpose_box",
 )
 def batch_nms(
-    boxes: Tensor, scores: Tensor, lowest: float, iou: float, per_class: int, total: int,
-    **modes: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Suppress within each class, then keep each image's best. Unused rows are zero."""
-    for name, chosen in modes.items():
-        if chosen:
-            checks.absent(f"{name}=True")
+    boxes: Tensor, scores: Tensor, lowest: float, iou: float, per_class: int, total: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Non-maximum suppression within each class, of which each image keeps its best.
+
+        for each image and class: keep up to max_size_per_class boxes, as npu_nms_v4 does
+        for each image: keep the max_total_size best of those
+
+    Args:
+        self: (batch, anchors, 1 or classes, 4), in float16 or float32.
+        scores: (batch, anchors, classes), in the same dtype.
+        score_threshold, iou_threshold: the score to exceed, and the most overlap that is allowed.
+        max_size_per_class, max_total_size: positive.
+
+    Returns:
+        Each image's boxes, scores and classes, with zeros in unused rows, and its int32 count.
+
+    Differences: that the overlap is a plain IoU is a guess.
+
+    Evidence: op-plugin's torch_npu-npu_batch_nms.md (beta). It omits the A2 and A3, but
+    test_batch_nms.py is not kept from any chip.
+    """
     checks.require_rank("scores", scores, 3)
     batch, anchors, classes = scores.shape
     checks.require_shape("self", boxes, (batch, anchors, 1, 4), (batch, anchors, classes, 4))

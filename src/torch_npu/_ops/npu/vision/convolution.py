@@ -1,6 +1,7 @@
 """The older convolution operators. Only the two that take either rank have gradients."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient, named
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, Function, operator
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -42,32 +43,76 @@ def convolve_backward(
     return tuple(g.to(x.dtype) if want else None for g, want in zip(found, wanted, strict=True))
 
 
-def _geometry(ranks: Sequence[int], x: Tensor, weight: Tensor, sizes: Sequence[Any]) -> Geometry:
-    """Check a call. `sizes` are the arguments of `_DIRECT` or of `_TRANSPOSED`."""
-    checks.require_rank("input", x, *ranks)
-    checks.require_rank("weight", weight, x.dim())
-    checks.limit_same_dtype(checks.FLOATS, input=x, weight=weight)
-    count = x.dim() - 2
-    *lists, groups = sizes
-    transposed = len(lists) == 4
-    if transposed:
-        padding, output_padding, stride, dilation = lists
-    else:
-        (stride, padding, dilation), output_padding = lists, [0] * count
+@dataclass(frozen=True, kw_only=True)
+class _Convolution:
+    """The arguments of any of these operators, forward or backward."""
 
-    def first(name: str, values: Sequence[int]) -> Sequence[int]:
-        checks.require(len(values) >= count, f"{name} is {values}, but it needs {count} entries.")
-        return values[:count]
+    input: Tensor
+    weight: Tensor
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    output_padding: Sequence[int] | None = None  # given if transposed
+    bias: Tensor | None = None
+    grad_output: Any = None
+    output_mask: Sequence[bool] = ()
 
-    return Geometry(
-        first("stride", stride), first("padding", padding), first("dilation", dilation),
-        transposed, first("output_padding", output_padding), groups,
-    )  # fmt: skip
+    def geometry(self, ranks: Sequence[int]) -> Geometry:
+        checks.require_rank("input", self.input, *ranks)
+        checks.require_rank("weight", self.weight, self.input.dim())
+        checks.limit_same_dtype(checks.FLOATS, input=self.input, weight=self.weight)
+        checks.require(self.groups > 0, f"groups is {self.groups}, but it must be positive.")
+        count, extra = self.input.dim() - 2, self.output_padding
+
+        def first(name: str, values: Sequence[int], least: int) -> Sequence[int]:
+            checks.require(
+                len(values) >= count, f"{name} is {values}, but it needs {count} entries."
+            )
+            checks.require(
+                min(values[:count]) >= least, f"{name} is {values}, but none may be below {least}."
+            )
+            return values[:count]
+
+        return Geometry(
+            first("stride", self.stride, 1),
+            first("padding", self.padding, 0),
+            first("dilation", self.dilation, 1),
+            extra is not None,
+            [0] * count if extra is None else first("output_padding", extra, 0),
+            self.groups,
+        )
 
 
-def _forward(*ranks: int) -> Any:
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, *sizes: Any) -> Tensor:
-        return convolve(x, weight, bias, _geometry(ranks, x, weight, sizes))
+def _forward(*ranks: int) -> Function:
+    def forward(call: _Convolution) -> Tensor:
+        """A convolution, or a transposed one if the name says so.
+
+            y = torch.convolution(input, weight, bias, stride, padding, dilation, ...)
+
+        Only `npu_convolution` and `npu_convolution_transpose` have gradients, as on the chip.
+
+        Args:
+            input: (batch, channels, ...), in float16, bfloat16 or float32. It has the spatial
+                dimensions that the name gives, or else 2 or 3.
+            weight: (out, in / groups, ...), or (in, out / groups, ...) if transposed, in the same
+                dtype.
+            bias: a value for each output channel.
+            stride, padding, dilation: an entry for each spatial dimension. Further ones are not
+                read.
+            output_padding: likewise, if transposed. It lengthens the result at the far end.
+            groups: how many groups of channels are convolved apart.
+
+        Returns:
+            y.
+
+        Differences: the vendor may return a private format. Here the result has the base format.
+
+        Evidence: op-plugin's torch_npu-npu_conv2d.md, torch_npu-npu_conv3d.md,
+        torch_npu-npu_conv_transpose2d.md, torch_npu-npu_convolution.md and
+        torch_npu-npu_convolution_transpose.md (beta).
+        """
+        return convolve(call.input, call.weight, call.bias, call.geometry(ranks))
 
     return forward
 
@@ -75,10 +120,32 @@ def _forward(*ranks: int) -> Any:
 def _register_backward(name: str, grad: str, sizes: str, mask: str, *ranks: int) -> None:
     @operator(
         f"{name}_backward(Tensor input, Tensor {grad}, Tensor weight, {sizes}, bool[3] {mask})"
-        " -> (Tensor, Tensor, Tensor)"
+        " -> (Tensor, Tensor, Tensor)",
+        ALL_CHIPS,
+        aliases={grad: "grad_output", mask: "output_mask"},
     )
-    def backward(x: Tensor, grad: Tensor, weight: Tensor, *rest: Any) -> Gradients:
-        return convolve_backward(x, grad, weight, _geometry(ranks, x, weight, rest[:-1]), rest[-1])
+    def backward(call: _Convolution) -> Gradients:
+        """The gradients of the convolution that the name gives.
+
+            torch.ops.aten.convolution_backward(grad_output, input, weight, ...)
+
+        Args:
+            input, weight, stride, padding, output_padding, dilation, groups: as in the forward
+                call.
+            grad_output, grad: the result's gradient.
+            output_mask, grad_input_mask: which of the three gradients to compute.
+
+        Returns:
+            The gradients of input, weight and bias, with None for those that are not wanted.
+
+        Evidence: op-plugin's Conv2dBackwardKernelNpu.cpp and ConvTranspose3dBackwardKernelNpu.cpp.
+        """
+        geometry = call.geometry(ranks)
+        result = convolve(call.input.to("meta"), call.weight.to("meta"), None, geometry)
+        checks.require_shape("grad_output", call.grad_output, result.shape)
+        return convolve_backward(
+            call.input, call.grad_output, call.weight, geometry, call.output_mask
+        )
 
 
 def _gradient(name: str) -> Gradient:
@@ -91,11 +158,13 @@ def _gradient(name: str) -> Gradient:
     return Gradient(backward)
 
 
-operator(f"npu_conv2d({_TENSORS}, {_DIRECT}) -> Tensor", with_out=True)(_forward(4))
-operator(f"npu_conv3d({_TENSORS}, {_DIRECT}) -> Tensor", with_out=True)(_forward(5))
-operator(f"npu_conv_transpose2d({_TENSORS}, {_TRANSPOSED}) -> Tensor")(_forward(4))
+operator(f"npu_conv2d({_TENSORS}, {_DIRECT}) -> Tensor", ALL_CHIPS, with_out=True)(_forward(4))
+operator(f"npu_conv3d({_TENSORS}, {_DIRECT}) -> Tensor", ALL_CHIPS, with_out=True)(_forward(5))
+operator(f"npu_conv_transpose2d({_TENSORS}, {_TRANSPOSED}) -> Tensor", ALL_CHIPS)(_forward(4))
 for _name, _sizes in ("npu_convolution", _DIRECT), ("npu_convolution_transpose", _TRANSPOSED):
-    operator(f"{_name}({_TENSORS}, {_sizes}) -> Tensor", gradient=_gradient(_name))(_forward(4, 5))
+    operator(f"{_name}({_TENSORS}, {_sizes}) -> Tensor", ALL_CHIPS, gradient=_gradient(_name))(
+        _forward(4, 5)
+    )
 
 _register_backward("npu_conv2d", "grad_output", _DIRECT, "output_mask", 4)
 _register_backward("npu_conv3d", "grad", _DIRECT, "output_mask", 5)

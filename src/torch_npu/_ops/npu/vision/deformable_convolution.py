@@ -1,18 +1,16 @@
-"""Deformable convolution: sample each window at shifted places, then convolve the samples.
-
-`offset` holds all the horizontal shifts, then all the vertical ones, then the modulation.
-"""
+"""Deformable convolution: sample each window at shifted places, then convolve the samples."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient, named
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.vision.convolution import Geometry, convolve, convolve_backward
 
 _WINDOW = (
@@ -21,7 +19,11 @@ _WINDOW = (
 )
 
 
-class _Window(NamedTuple):
+@dataclass(frozen=True)
+class _Window:
+    input: Tensor
+    weight: Tensor
+    offset: Tensor
     kernel_size: Sequence[int]
     stride: Sequence[int]  # NCHW, like dilation
     padding: Sequence[int]  # top, bottom, left, right
@@ -34,7 +36,8 @@ class _Window(NamedTuple):
     def geometry(self) -> Geometry:
         return Geometry(self.kernel_size, [0, 0], [1, 1], False, [0, 0], self.groups)
 
-    def check(self, x: Tensor, weight: Tensor, offset: Tensor) -> None:
+    def __post_init__(self) -> None:
+        x, weight, offset = self.input, self.weight, self.offset
         checks.require_rank("input", x, 4)
         for name, values in ("stride", self.stride), ("dilation", self.dilation):
             checks.require(
@@ -42,6 +45,10 @@ class _Window(NamedTuple):
                 f"{name} is {values}, but it must be [1, 1, height, width], all positive.",
             )
         checks.require(len(self.padding) == 4, f"padding is {self.padding}, but needs 4 entries.")
+        checks.require(
+            len(self.kernel_size) == 2 and min(self.kernel_size) > 0,
+            f"kernel_size is {self.kernel_size}, but it needs 2 positive entries.",
+        )
         channels, taps = x.shape[1], self.kernel_size[0] * self.kernel_size[1]
         for name, count in ("groups", self.groups), ("deformable_groups", self.deformable_groups):
             checks.require(
@@ -60,6 +67,17 @@ class _Window(NamedTuple):
         checks.limit_range("the size of one filter of weight", taps * weight.shape[1], 1, 65535)
 
 
+@dataclass(frozen=True)
+class _Forward(_Window):
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class _Backward(_Window):
+    grad_output: Tensor
+    offset_out: Tensor
+
+
 class _Corner(NamedTuple):
     """One of the four pixels around each sample: its weights, and their derivatives."""
 
@@ -72,7 +90,8 @@ class _Corner(NamedTuple):
 class _Samples:
     """Where the windows read. Tensors here have shape (batch, group, channel or 1, sample)."""
 
-    def __init__(self, x: Tensor, offset: Tensor, window: _Window) -> None:
+    def __init__(self, window: _Window) -> None:
+        x, offset = window.input, window.offset
         self.height, self.width = x.shape[2:]
         self.pixels = x.float().flatten(2).unflatten(1, (window.deformable_groups, -1))
         batch, _, rows, columns = offset.shape
@@ -125,43 +144,74 @@ class _Samples:
 
 
 def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    window = [getattr(call, name) for name in _Window._fields]
-    found = torch.ops.npu.npu_deformable_conv2dbk(
-        call.input, grad, call.results[1], call.weight, call.offset, *window
-    )
+    window = {field.name: getattr(call, field.name) for field in fields(_Window)}
+    backward = torch.ops.npu.npu_deformable_conv2dbk
+    found = backward(grad_output=grad, offset_out=call.results[1], **window)
     return named("input weight offset bias", found)
 
 
 @operator(
     f"npu_deformable_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor? bias, {_WINDOW})"
     " -> (Tensor, Tensor)",
+    ALL_CHIPS,
     gradient=Gradient(_gradient, saved_results=[1]),
 )
-def deformable_conv2d(
-    x: Tensor, weight: Tensor, offset: Tensor, bias: Tensor | None, *options: Any
-) -> tuple[Tensor, Tensor]:
-    """The chip casts every input to float32, and the results stay so."""
-    window = _Window(*options)
-    window.check(x, weight, offset)
-    checks.require_shape("bias", bias, weight.shape[:1])
-    samples = _Samples(x, offset, window).read()
-    bias = None if bias is None else bias.float()
-    return convolve(samples, weight.float(), bias, window.geometry), samples
+def deformable_conv2d(call: _Forward) -> tuple[Tensor, Tensor]:
+    """A convolution whose every tap reads from a shifted place.
+
+        sample = bilinear(input, the tap's place + (shift x, shift y)) * modulation
+        y = sum(weight * sample) + bias
+
+    Args:
+        input: (batch, channels, height, width). Places outside it read 0.
+        weight: (out, channels / groups, *kernel_size). One filter has at most 65535 elements.
+        offset: (batch, planes, out height, out width). It holds all the x shifts, then all the y
+            shifts, then the modulation, each with a plane for every deformable group and tap.
+        bias: a value for each output channel.
+        kernel_size: [height, width], with at most 2048 taps.
+        stride, dilation: [1, 1, height, width].
+        padding: [top, bottom, left, right].
+        groups, deformable_groups: how many groups of channels have their own filters, and their own
+            shifts.
+        modulated: whether `offset` has its third part.
+
+    Returns:
+        y, and the samples for the backward operator. Both are float32, whatever the input, as on
+        the chip.
+
+    Evidence: op-plugin's torch_npu-npu_deformable_conv2d.md (beta).
+    """
+    checks.require_shape("bias", call.bias, call.weight.shape[:1])
+    samples = _Samples(call).read()
+    bias = None if call.bias is None else call.bias.float()
+    return convolve(samples, call.weight.float(), bias, call.geometry), samples
 
 
 @operator(
     "npu_deformable_conv2dbk(Tensor input, Tensor grad_output, Tensor offset_out, Tensor weight, "
-    f"Tensor offset, {_WINDOW}) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"Tensor offset, {_WINDOW}) -> (Tensor, Tensor, Tensor, Tensor)",
+    ALL_CHIPS,
 )
-def deformable_conv2d_backward(
-    x: Tensor, grad: Tensor, samples: Tensor, weight: Tensor, offset: Tensor, *options: Any
-) -> tuple[Tensor | None, ...]:
-    window = _Window(*options)
-    window.check(x, weight, offset)
+def deformable_conv2d_backward(call: _Backward) -> tuple[Tensor | None, ...]:
+    """The gradients of `npu_deformable_conv2d`.
+
+        back through the convolution of offset_out, then through the bilinear sampling
+
+    Args:
+        grad_output, offset_out: the gradient of y, and the samples that came with y.
+        input, weight, offset, kernel_size, stride, padding, dilation, groups, deformable_groups,
+            modulated: as in the forward call.
+
+    Returns:
+        The gradients of input, weight, offset and bias, in float32.
+
+    Evidence: op-plugin's torch_npu-npu_deformable_conv2d.md (beta).
+    """
+    x, weight, offset, grad = call.input, call.weight, call.offset, call.grad_output
     checks.require_shape("grad_output", grad, (x.shape[0], weight.shape[0], *offset.shape[2:]))
     grad_samples, grad_weight, grad_bias = convolve_backward(
-        samples.float(), grad.float(), weight.float(), window.geometry, [True] * 3
+        call.offset_out.float(), grad.float(), weight.float(), call.geometry, [True] * 3
     )
     assert grad_samples is not None
-    grad_x, grad_offset = _Samples(x, offset, window).backward(grad_samples)
+    grad_x, grad_offset = _Samples(call).backward(grad_samples)
     return grad_x, grad_weight, grad_offset[:, : offset.shape[1]], grad_bias

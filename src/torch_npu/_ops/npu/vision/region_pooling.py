@@ -4,7 +4,8 @@ Each pooling is separable: a region's result is `rows @ image @ columns.T`, for 
 of weights. The backward operators apply the same matrices the other way.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 
 class _Region(NamedTuple):
@@ -24,20 +25,22 @@ class _Region(NamedTuple):
 
 
 def _regions(
-    images: Tensor, weights: Iterator[tuple[Tensor, Tensor]], batch: int
-) -> Iterator[_Region]:
-    """Those that cover any pixel, cut down to what they cover."""
-    for number, (image, (rows, columns)) in enumerate(zip(images.tolist(), weights, strict=True)):
+    images: Tensor, starts: Tensor, lengths: Tensor, shape: Sequence[int], bins: Sequence[int],
+    weigh: Callable[[Tensor, Tensor, int, int], Tensor],
+) -> Iterator[_Region]:  # fmt: skip
+    """Those that cover any pixel, cut down to what they cover. Starts and lengths are (x, y)."""
+    for number, image in enumerate(images.tolist() if checks.has_values(images) else []):
+        rows, columns = map(weigh, starts[number].flip(0), lengths[number].flip(0), bins, shape[2:])
         down, across = (matrix.any(0).nonzero().flatten().tolist() for matrix in (rows, columns))
         if down and across:
             checks.require(
-                0 <= image < batch, f"rois names image {image:g}, but the batch has {batch}."
+                0 <= image < shape[0], f"rois names image {image:g}, but the batch has {shape[0]}."
             )
             y, x = slice(down[0], down[-1] + 1), slice(across[0], across[-1] + 1)
             yield _Region(number, (int(image), slice(None), y, x), rows[:, y], columns[:, x])
 
 
-def _sampling_weights(start: Tensor, length: Tensor, bins: int, samples: int, size: int) -> Tensor:
+def _sampling_weights(start: Tensor, length: Tensor, bins: int, size: int, samples: int) -> Tensor:
     """(bins, size): the mean of linear interpolations at evenly spaced places in each bin."""
     samples = samples if samples > 0 else max(int((length / bins).ceil()), 0)
     steps = torch.arange(bins * samples, dtype=start.dtype, device=start.device) + 0.5
@@ -50,33 +53,48 @@ def _sampling_weights(start: Tensor, length: Tensor, bins: int, samples: int, si
 def _aligned_regions(
     rois: Tensor, shape: Sequence[int], bins: Sequence[int], scale: float, samples: int, mode: int
 ) -> Iterator[_Region]:
-    """Mode 1 includes the last pixel. Modes 2 and 3 put pixel centres at the halves."""
     checks.require_shape("rois", rois, (None, 5))
     checks.require_choice("roi_end_mode", mode, range(4))
     checks.require(min(bins) > 0, "pooled_height and pooled_width must be positive.")
     checks.limit_dtype(checks.OLDER_FLOATS, rois=rois)
-    if not checks.has_values(rois):
-        return iter(())
     start, end = rois.double()[:, 1:].chunk(2, dim=1)
     start, length = start * scale, (end + (mode == 1) - start) * scale
     start, length = (start - 0.5, length) if mode >= 2 else (start, length.clamp(min=1))
-    weights = (
-        (
-            _sampling_weights(y, height, bins[0], samples, shape[2]),
-            _sampling_weights(x, width, bins[1], samples, shape[3]),
-        )
-        for (x, y), (width, height) in zip(start, length, strict=True)
-    )
-    return _regions(rois[:, 0], weights, shape[0])
+    weigh = functools.partial(_sampling_weights, samples=samples)
+    return _regions(rois[:, 0], start, length, shape, bins, weigh)
 
 
 @operator(
     "npu_roi_align(Tensor self, Tensor rois, float spatial_scale, int pooled_height, "
-    "int pooled_width, int sample_num, int roi_end_mode) -> Tensor"
+    "int pooled_width, int sample_num, int roi_end_mode) -> Tensor",
+    ALL_CHIPS,
 )
 def roi_align(
     x: Tensor, rois: Tensor, scale: float, height: int, width: int, samples: int, mode: int
 ) -> Tensor:
+    """Pools each region to a grid of bins, by bilinear sampling.
+
+        y[r, c, i, j] = mean(bilinear(self[image of r, c], place) for places in bin (i, j) of r)
+
+    It has no gradient, as on the chip: call `npu_roi_alignbk` yourself.
+
+    Args:
+        self: (batch, channels, height, width), in float16 or float32.
+        rois: rows of (image, x1, y1, x2, y2), in float16 or float32.
+        spatial_scale: turns those coordinates into pixels of `self`.
+        pooled_height, pooled_width: the grid's size.
+        sample_num: the samples along each side of a bin, or 0 for about one to a pixel.
+        roi_end_mode: 0 takes the corners as they are, and 1 includes the last pixel. 2 and 3 shift
+            by half a pixel, and allow regions smaller than one.
+
+    Returns:
+        y, in float16 if `rois` is, and otherwise like `self`.
+
+    Differences: modes 2 and 3 are guesses. An image number out of range is undefined on the chip,
+    and an error here.
+
+    Evidence: op-plugin's torch_npu-npu_roi_align.md (beta) and RoiAlignKernelNpu.cpp.
+    """
     checks.require_rank("self", x, 4)
     checks.limit_dtype(checks.OLDER_FLOATS, self=x)
     regions = _aligned_regions(rois, x.shape, (height, width), scale, samples, mode)
@@ -89,12 +107,29 @@ def roi_align(
 
 @operator(
     "npu_roi_alignbk(Tensor self, Tensor rois, int[] xdiff_shape, int pooled_width, "
-    "int pooled_height, float spatial_scale, int sample_num, int? roi_end_mode=None) -> Tensor"
+    "int pooled_height, float spatial_scale, int sample_num, int? roi_end_mode=None) -> Tensor",
+    ALL_CHIPS,
 )
 def roi_align_backward(
     grad: Tensor, rois: Tensor, shape: Sequence[int], width: int, height: int, scale: float,
     samples: int, mode: int | None,
 ) -> Tensor:  # fmt: skip
+    """The gradient of `npu_roi_align`.
+
+        dx = each bin's gradient, spread over its pixels by the forward call's weights
+
+    Args:
+        self: the pooled result's gradient.
+        xdiff_shape: the forward input's shape.
+        rois, spatial_scale, sample_num: as in the forward call.
+        pooled_width, pooled_height: likewise, but here the width comes first.
+        roi_end_mode: likewise; None means 1.
+
+    Returns:
+        dx.
+
+    Evidence: op-plugin's RoiAlignBackwardKernelNpu.cpp.
+    """
     checks.require(len(shape) == 4, f"xdiff_shape is {shape}, but it needs 4 entries.")
     mode = 1 if mode is None else mode
     regions = _aligned_regions(rois, shape, (height, width), scale, samples, mode)
@@ -121,19 +156,11 @@ def _sensitive_regions(
     checks.require_shape("rois", rois, (shape[0], 5, None))
     checks.require(bins > 0 and channels > 0, "group_size and output_dim must be positive.")
     checks.limit_range("group_size", bins, 1, 127)
-    if not checks.has_values(rois):
-        return iter(())
     rows = wide(rois).mT.flatten(0, 1)
     start, end = (rows[:, 1:] + 0.5).floor().chunk(2, dim=1)
     start, end = start * scale, (end + 1) * scale
-    weights = (
-        (
-            _averaging_weights(y, height, bins, shape[2]),
-            _averaging_weights(x, width, bins, shape[3]),
-        )
-        for (x, y), (width, height) in zip(start, (end - start).clamp(min=0.1), strict=True)
-    )
-    return _regions(rows[:, 0], weights, shape[0])
+    length = (end - start).clamp(min=0.1)
+    return _regions(rows[:, 0], start, length, shape, (bins, bins), _averaging_weights)
 
 
 def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
@@ -144,10 +171,29 @@ def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
 @operator(
     "npu_ps_roi_pooling(Tensor self, Tensor rois, float spatial_scale, int group_size, "
     "int output_dim) -> Tensor",
+    ALL_CHIPS,
     gradient=Gradient(_gradient),
 )
 def ps_roi_pooling(x: Tensor, rois: Tensor, scale: float, bins: int, channels: int) -> Tensor:
-    """Position-sensitive pooling: every bin averages a channel of its own."""
+    """Position-sensitive pooling: every bin of a region averages a channel of its own.
+
+        y[r, c, i, j] = mean(self[image of r, (c * group_size + i) * group_size + j, bin (i, j)])
+
+    Args:
+        self: (batch, output_dim * group_size ** 2, height, width), in float16 or float32.
+        rois: (batch, 5, n) in the same dtype, with columns of (image, x1, y1, x2, y2). The corners
+            are rounded, and include the last pixel.
+        spatial_scale: turns those coordinates into pixels of `self`.
+        group_size: the bins along each side, from 1 to 127.
+        output_dim: the result's channels.
+
+    Returns:
+        y, of shape (batch * n, output_dim, group_size, group_size).
+
+    Differences: an image number out of range is undefined on the chip, and an error here.
+
+    Evidence: op-plugin's torch_npu-npu_ps_roi_pooling.md (beta).
+    """
     checks.require_shape("self", x, (None, channels * bins * bins, None, None))
     checks.limit_same_dtype(checks.OLDER_FLOATS, self=x, rois=rois)
     regions = _sensitive_regions(rois, x.shape, scale, bins, channels)
@@ -161,11 +207,26 @@ def ps_roi_pooling(x: Tensor, rois: Tensor, scale: float, bins: int, channels: i
 
 @operator(
     "npu_ps_roi_pooling_backward(Tensor output_grad, Tensor rois, float spatial_scale, "
-    "int group_size, int output_dim, SymInt[] input_size) -> Tensor"
+    "int group_size, int output_dim, SymInt[] input_size) -> Tensor",
+    ALL_CHIPS,
 )
 def ps_roi_pooling_backward(
     grad: Tensor, rois: Tensor, scale: float, bins: int, channels: int, size: Sequence[int]
 ) -> Tensor:
+    """The gradient of `npu_ps_roi_pooling`.
+
+        dx = each bin's gradient, shared equally among its pixels
+
+    Args:
+        output_grad: the pooled result's gradient.
+        rois, spatial_scale, group_size, output_dim: as in the forward call.
+        input_size: its input's [height, width].
+
+    Returns:
+        dx.
+
+    Evidence: op-plugin's torch_npu-npu_ps_roi_pooling.md (beta).
+    """
     checks.require(len(size) == 2, "input_size must be [height, width].")
     checks.require_rank("rois", rois, 3)
     checks.require_shape("output_grad", grad, (rois.shape[0] * rois.shape[2], channels, bins, bins))

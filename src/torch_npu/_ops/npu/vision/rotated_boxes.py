@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.vision.box_overlap import Boxes
 
 _NOISE = 1e-12  # relative to a box's area, what is left when a disjoint outline's terms cancel
@@ -67,20 +67,55 @@ def _overlaps(boxes: Tensor, queries: Tensor, trans: bool) -> tuple[Tensor, Tens
     return torch.cat([shared_area(part, b) for part in a.split(rows, 1)], 1), area(a), area(b)
 
 
-@operator("npu_rotated_overlaps(Tensor self, Tensor query_boxes, bool trans=False) -> Tensor")
+@operator(
+    "npu_rotated_overlaps(Tensor self, Tensor query_boxes, bool trans=False) -> Tensor", ALL_CHIPS
+)
 def rotated_overlaps(boxes: Tensor, queries: Tensor, trans: bool) -> Tensor:
+    """The area that each rotated box shares with each query.
+
+        y[b, i, j] = area(self[b, i] & query_boxes[b, j])
+
+    Args:
+        self, query_boxes: (batch, n, 5) and (batch, k, 5), in float16 or float32. A box is (centre
+            x, centre y, width, height, degrees).
+        trans: True reads a box as (x1, y1, x2, y2, degrees).
+
+    Returns:
+        y, of shape (batch, n, k).
+
+    Differences: the reading of `trans=True` is unconfirmed.
+
+    Evidence: op-plugin's torch_npu-npu_rotated_overlaps.md (beta).
+    """
     return _overlaps(boxes, queries, trans)[0].to(boxes.dtype)
 
 
 @operator(
     "npu_rotated_iou(Tensor self, Tensor query_boxes, bool trans=False, int mode=0, "
     "bool is_cross=True, float v_threshold=0.0, float e_threshold=0.0) -> Tensor",
+    ALL_CHIPS,
+    no_effect="v_threshold e_threshold",  # they steady a search that `shared_area` does not make
     missing="is_cross=False",
 )
-def rotated_iou(
-    boxes: Tensor, queries: Tensor, trans: bool, mode: int, is_cross: bool, **_tolerances: float
-) -> Tensor:
-    """The thresholds steady the chip's search for crossings, which `shared_area` does not make."""
+def rotated_iou(boxes: Tensor, queries: Tensor, trans: bool, mode: int, is_cross: bool) -> Tensor:
+    """Intersection over union of each rotated box with each of up to 1600 queries.
+
+        y[b, i, j] = shared area / area of the union
+
+    Args:
+        self, query_boxes: (batch, n, 5) and (batch, k, 5), in float16 or float32. A box is (centre
+            x, centre y, width, height, degrees).
+        trans: True reads a box as (x1, y1, x2, y2, degrees).
+        mode: 1 divides by the area of the box in `self` instead.
+        is_cross: True.
+
+    Returns:
+        y, of shape (batch, n, k). It is 0 where the divisor is.
+
+    Differences: the divisor in mode 1 is a guess, and the reading of `trans=True` is unconfirmed.
+
+    Evidence: op-plugin's torch_npu-npu_rotated_iou.md (beta) and RotatedIouKernelNpu.cpp.
+    """
     checks.require_choice("mode", mode, (0, 1))
     if not is_cross:
         checks.absent("is_cross=False")
