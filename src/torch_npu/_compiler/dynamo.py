@@ -11,6 +11,7 @@ from torch._dynamo import device_interface
 import torch_npu
 from torch_npu import npu
 from torch_npu._chips.settings import settings
+from torch_npu._kernels import tasks
 from torch_npu._ops import library
 from torch_npu._ops.define.registry import WRAPPERS
 from torch_npu._patches import compiler as patches
@@ -55,7 +56,8 @@ def backend(
     """Stands for the vendor's graph compilers. Their modes and options only tune the chip."""
     from torch._inductor import compile_fx
 
-    return compile_fx.compile_fx(graph, inputs)
+    with tasks.directly():  # a program may call this itself, even during a capture
+        return compile_fx.compile_fx(graph, inputs)
 
 
 def install() -> None:
@@ -65,6 +67,7 @@ def install() -> None:
         torch._dynamo.register_backend(backend, name)
     torch.library.register_fake("npu::empty_with_format", _fake_empty, lib=library.npu)
     patches.teach_dynamo_the_runtime()
+    patches.compile_outside_captures()
     _keep_dynamo_out_of_the_device()
 
 

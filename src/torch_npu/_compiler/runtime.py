@@ -1,5 +1,6 @@
 """What compiled code calls as it runs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,15 @@ from torch import Tensor
 
 from torch_npu._core import native
 from torch_npu._formats import storage
+from torch_npu._kernels import tasks
 from torch_npu._ops.library import DEVICE_KEY, twins
 
 
 def launch(kernel: Callable[..., None], written: Sequence[int], *args: Any) -> None:
     """Call a generated kernel. It reads raw pointers, so it cannot see a private format."""
+    if tasks.may_defer():
+        again, outputs = functools.partial(launch, kernel, written), [args[i] for i in written]
+        return tasks.launch("a compiled kernel", again, args, outputs, is_repeatable=True)
     for arg in args:
         if _is_private(arg):
             return _launch_unpacked(kernel, written, args)

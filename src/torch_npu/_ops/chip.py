@@ -13,6 +13,9 @@ from torch_npu._ops.library import never_traced
 
 Rule = native.Rule
 _UNSUPPORTED = "CAUTION: The operator '{}' is not currently supported on the NPU backend"
+_IN_CAPTURE = (
+    "which is not permitted while a stream is capturing an NPUGraph. Move it out of the capture."
+)
 
 
 def install() -> None:
@@ -52,6 +55,12 @@ def _judge(rule: Rule, detail: str) -> None:
             rules.overdrawn(int(detail))
         case Rule.OUT_OF_MEMORY:
             rules.foretell(detail, "memory")
+        case Rule.WAIT_IN_CAPTURE:
+            rules.refuse(f"{detail} makes the host wait for the device, {_IN_CAPTURE}")
+        case Rule.FALLBACK_IN_CAPTURE:  # the vendor's fallback copies to the host, and waits
+            rules.limit(False, f"{detail} has no npu kernel and runs on the CPU, {_IN_CAPTURE}")
+        case Rule.SEED_IN_CAPTURE:  # the vendor's NPUGeneratorImpl::philox_engine_inputs
+            rules.limit(False, f"{detail} returns its random seed to the host, {_IN_CAPTURE}")
 
 
 never_traced(_judge)

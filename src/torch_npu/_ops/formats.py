@@ -6,8 +6,10 @@ import torch
 
 from torch_npu._chips import rules
 from torch_npu._chips.catalogue import A2_A3
+from torch_npu._core import native
 from torch_npu._formats import storage
 from torch_npu._formats.layouts import Format, default_format, known_format
+from torch_npu._kernels import tasks
 from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY, npu
 
 _OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
@@ -166,13 +168,30 @@ def _cast_like(self: torch.Tensor, model: torch.Tensor, **options: int | None) -
 
 
 def _cast_in_place(self: torch.Tensor, format: int, **options: int | None) -> torch.Tensor:
-    result = _cast(self, format, **options)
+    if native.predates_capture(self):
+        result = _cast_outside_graph(self, format, options)
+    else:
+        result = _cast(self, format, **options)
     if result is not self:
         with torch._C._AutoDispatchBelowADInplaceOrView():  # the values are unchanged
             self.set_(
                 result.untyped_storage(), result.storage_offset(), result.shape, result.stride()
             )
     return self
+
+
+def _cast_outside_graph(
+    self: torch.Tensor, format: int, options: dict[str, int | None]
+) -> torch.Tensor:
+    """The program will write to the new storage, so a replay must not refill that from the old."""
+    with tasks.directly():
+        result = _cast(self, format, **options)
+    rules.require(
+        native.redirect(self, result),
+        "npu_format_cast_ would move part of a storage that the graph being captured has used. "
+        "Cast the tensor before the capture.",
+    )
+    return result
 
 
 def _copy_values(self: torch.Tensor, source: torch.Tensor, **options: int | None) -> torch.Tensor:

@@ -1,12 +1,15 @@
 """Patches to Dynamo and Inductor, applied when those are imported. tests/compiler covers them."""
 
+import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torch_npu import npu
+from torch_npu._kernels import tasks
 
 
 def teach_dynamo_the_runtime() -> None:
@@ -20,11 +23,26 @@ def teach_dynamo_the_runtime() -> None:
         npu.get_soc_version,
         npu.is_available,
         npu.is_bf16_supported,
-        npu.is_current_stream_capturing,
     ):
         constant._dynamo_marked_constant = True
     # This replaces a tensor's storage, which a functional graph cannot express.
     torch._dynamo.decorators._disallow_in_graph_helper(False)(torch.ops.npu.npu_format_cast_)
+
+
+def compile_outside_captures() -> None:
+    """A compiler folds constants and reads them, which is no part of a graph being captured.
+
+    Its public callbacks will not do: `torch.compiler.reset` drops them, and threads share them.
+    """
+    handler: Any = torch._dynamo.callback.CompilationCallbackHandler
+    compiling = handler.install_callbacks
+
+    @contextlib.contextmanager
+    def install_callbacks(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with tasks.directly(), compiling(*args, **kwargs):
+            yield
+
+    handler.install_callbacks = install_callbacks
 
 
 def infer_embedding_bags_as_the_cpu() -> None:

@@ -15,11 +15,13 @@ from torch import Tensor
 
 from torch_npu._chips.rules import Refusal, require
 from torch_npu._core import native
+from torch_npu._kernels import tasks
 from torch_npu._ops.npu.parallel.groups import GROUPS
+from torch_npu.distributed import _deferred as deferred
 from torch_npu.distributed._collectives import Collectives
 from torch_npu.distributed._communicator import Communicator
 from torch_npu.distributed._messages import Message
-from torch_npu.npu import device_count
+from torch_npu.npu import device_count, is_current_stream_capturing
 
 _EXIT_GRACE_SECONDS = 5.0
 _open: list["ProcessGroupHCCL"] = []  # PyTorch holds only the C++ half of each
@@ -136,6 +138,11 @@ class ProcessGroupHCCL(native.Backend):
     def _collective(self, name: str, is_async: bool, milliseconds: int, *args: Any) -> dist.Work:
         with _naming(name):
             plan = getattr(self._collectives, name)(*args)
+        if tasks.defers(args):
+            start = functools.partial(self._collective, name, False, milliseconds)
+            return deferred.collective(name, start, args, plan.results)
+        if name == "barrier":
+            deferred.catch_up()
         timeout = timedelta(milliseconds=milliseconds) if milliseconds > 0 else None
         work = self._communicator.collective(name, plan, not is_async, timeout)
         if self._batch:
@@ -152,6 +159,8 @@ class ProcessGroupHCCL(native.Backend):
             self._batch = None  # PyTorch does not end a batch that raised
             raise
         if peer is None:
+            require(not is_current_stream_capturing(), "A captured recv must name its source.")
+            deferred.catch_up()
             return self._communicator.receive_from_anyone(message)
         if self._batch:
             self._batch[0].append(message)

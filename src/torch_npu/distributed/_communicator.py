@@ -15,7 +15,9 @@ from torch import Tensor
 
 from torch_npu._chips import rules
 from torch_npu._core import native
+from torch_npu._kernels import tasks
 from torch_npu.distributed import _agreement as agreement
+from torch_npu.distributed import _deferred as deferred
 from torch_npu.distributed import _lanes as lanes
 from torch_npu.distributed._collectives import Plan
 from torch_npu.distributed._messages import Message, Post
@@ -69,6 +71,8 @@ class Communicator:
 
     def batch(self, messages: Sequence[Message], started: Sequence[dist.Work]) -> native.Completion:
         """One handle for these messages, and for collectives that have started already."""
+        if tasks.defers([message.tensor for message in messages]):
+            return deferred.batch(self.post, self.batch, messages)
 
         def deliver(messages: Sequence[Message], transport: Transport) -> None:
             self.post.deliver(transport, messages)

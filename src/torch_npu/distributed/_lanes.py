@@ -73,6 +73,7 @@ class Lane:
             self._changed.notify_all()
 
     def _work(self) -> None:
+        native.launch_directly(True)  # its jobs are on no stream of the program's
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs and not self._runner, _LINGER_SECONDS)

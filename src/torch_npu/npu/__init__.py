@@ -86,6 +86,10 @@ from torch_npu.npu.graphs import (
     NPUGraph,
     graph,
     graph_pool_handle,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
     is_current_stream_capturing,
     make_graphed_callables,
 )
@@ -144,6 +148,7 @@ from torch_npu.npu.random import (
 )
 from torch_npu.npu.streams import (
     Event,
+    ExternalEvent,
     ExternalStream,
     Stream,
     StreamContext,
@@ -169,6 +174,7 @@ __all__ = [
     "DoubleStorage",
     "DoubleTensor",
     "Event",
+    "ExternalEvent",
     "ExternalStream",
     "FloatStorage",
     "FloatTensor",
@@ -222,6 +228,10 @@ __all__ = [
     "get_stream_limit",
     "graph",
     "graph_pool_handle",
+    "graph_task_group_begin",
+    "graph_task_group_end",
+    "graph_task_update_begin",
+    "graph_task_update_end",
     "host_empty_cache",
     "init",
     "initial_seed",

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from torch_npu._chips.settings import settings
-from torch_npu.npu._capture import refuse_synchronisation
 from torch_npu.npu._state import _lazy_init, device_count, visible_devices
 
 Device = torch.device | str | int | None
@@ -93,7 +92,6 @@ class device_of(device):
 
 def synchronize(device: Device = None) -> None:
     """Wait for all work on a device."""
-    refuse_synchronisation("torch.npu.synchronize")
     with _DeviceContext(device):
         torch.accelerator.synchronize()
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from torch_npu.npu._capture import refuse_synchronisation
+from torch_npu._core import native
 from torch_npu.npu._devices import Device, existing_index
 from torch_npu.npu._devices import device as _device_context
 from torch_npu.npu._state import device_count
 
-__all__ = ["Event", "ExternalStream", "Stream", "SyncLaunchStream"]
+__all__ = ["Event", "ExternalEvent", "ExternalStream", "Stream", "SyncLaunchStream"]
 
 _CYCLES_PER_SECOND = 1_000_000_000
 _STREAM_ID_BITS = 40
@@ -34,10 +34,6 @@ class Stream(torch.Stream):
         return (self.device_index + 1) << _STREAM_ID_BITS | self.stream_id
 
     native_handle = npu_stream
-
-    def synchronize(self) -> None:
-        refuse_synchronisation("Stream.synchronize")
-        super().synchronize()
 
     def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
@@ -95,10 +91,6 @@ class Event(torch.Event):
     def wait(self, stream: torch.Stream | None = None) -> None:
         super().wait(current_stream() if stream is None else _checked(stream))
 
-    def synchronize(self) -> None:
-        refuse_synchronisation("Event.synchronize")
-        super().synchronize()
-
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to `end_event`."""
         end = end_event._timer if isinstance(end_event, Event) else end_event
@@ -107,6 +99,43 @@ class Event(torch.Event):
     def __repr__(self) -> str:
         state = f"{self.npu_event:#x}" if self.npu_event else "uninitialized"
         return f"<torch_npu.npu.Event {state}>"
+
+
+class ExternalEvent:
+    """An event that a stream may wait for before it is recorded, also from inside a graph.
+
+    Each record lets one wait pass.
+    """
+
+    def __init__(self) -> None:
+        self.device = current_stream().device
+        self._signal = native.Signal()
+
+    @property
+    def npu_event(self) -> int:
+        """A number that stands for the raw handle."""
+        return id(self._signal)
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        stream = current_stream() if stream is None else _checked(stream)
+        if stream.device != self.device:
+            raise RuntimeError(
+                f"Event device {self.device} does not match recording stream's device "
+                f"{stream.device}."
+            )
+        self._signal.record(stream)
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        """Returns at once. The stream's later work is put off until the event is recorded."""
+        self._signal.wait(current_stream() if stream is None else _checked(stream))
+
+    def reset(self, stream: torch.Stream | None = None) -> None:
+        """As in the vendor's current releases, `wait` has done this already."""
+        if stream is not None:
+            _checked(stream)
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.ExternalEvent {self.npu_event:#x}>"
 
 
 def _can_exist(stream_id: int, device_index: int, device_type: int) -> bool:

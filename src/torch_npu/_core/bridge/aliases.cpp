@@ -27,23 +27,6 @@ bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
          a.storage_offset() == b.storage_offset();
 }
 
-at::Tensor twin(const at::Tensor& model, c10::Storage storage) {
-  auto type = storage.device_type();
-  at::Tensor tensor;
-  if (model.is_quantized()) {
-    tensor = at::detail::make_tensor<at::QTensorImpl>(
-        std::move(storage), keys_for(type, DispatchKey::Quantized), model.dtype(), model.quantizer());
-  } else {
-    auto keys = keys_for(type, DispatchKey::Dense) | (model.key_set() & kValueKeys);
-    tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
-  }
-  copy_geometry(tensor, model);
-  if (model.unsafeGetTensorImpl()->is_wrapped_number()) {
-    tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
-  }
-  return tensor;
-}
-
 // A new alias takes three allocations, so each thread keeps a few spares with empty storages.
 thread_local Aliases::Spares thread_spares;
 
@@ -67,6 +50,23 @@ bool is_plain(const at::Tensor& tensor) {
   constexpr auto kUnusual = kValueKeys | DispatchKeySet(DispatchKey::Quantized);
   return on_npu(tensor) && !tensor.key_set().has_any(kUnusual) && !is_compound(tensor) &&
          !layout_of(tensor.storage());
+}
+
+at::Tensor twin(const at::Tensor& model, c10::Storage storage) {
+  auto type = storage.device_type();
+  at::Tensor tensor;
+  if (model.is_quantized()) {
+    tensor = at::detail::make_tensor<at::QTensorImpl>(
+        std::move(storage), keys_for(type, DispatchKey::Quantized), model.dtype(), model.quantizer());
+  } else {
+    auto keys = keys_for(type, DispatchKey::Dense) | (model.key_set() & kValueKeys);
+    tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
+  }
+  copy_geometry(tensor, model);
+  if (model.unsafeGetTensorImpl()->is_wrapped_number()) {
+    tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+  }
+  return tensor;
 }
 
 void check_fits_storage(const at::Tensor& tensor) {

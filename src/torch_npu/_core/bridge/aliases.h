@@ -11,6 +11,8 @@ namespace npu {
 at::DataPtr share(const c10::Storage& owner, c10::Device device);
 // Whether it is an npu tensor whose values are just its bytes, by its strides.
 bool is_plain(const at::Tensor& tensor);
+// A dense tensor like `model`, on another storage.
+at::Tensor twin(const at::Tensor& model, c10::Storage storage);
 // A storage can shrink under its tensors, as FSDP makes it do.
 void check_fits_storage(const at::Tensor& tensor);
 

@@ -7,6 +7,7 @@
 #include "bridge/aliases.h"
 #include "bridge/compound.h"
 #include "bridge/precision.h"
+#include "bridge/recorder.h"
 #include "runtime/generator.h"
 #include "runtime/guard.h"
 #include "runtime/chip.h"
@@ -24,6 +25,11 @@ class Crossing {
   void run(c10::DispatchKeySet keys) {
     if (mixes_devices_) return op_.callBoxedForDispatchKey(*route_.mixed_devices, stack_);
     if (route_.absent_on_chip || route_.falls_back || route_.refuses_complex64) notice_rules();
+    if (!graphs::defers(device_) || !defer(keys)) compute(keys);
+  }
+
+ private:
+  void compute(c10::DispatchKeySet keys) {
     EngineScope scope(device_);
     if (!run_our_kernel()) {
       open();
@@ -44,7 +50,18 @@ class Crossing {
     }
   }
 
- private:
+  bool defer(c10::DispatchKeySet keys) {
+    const auto& name = op_.operator_name().name;
+    if (route_.falls_back && !in_reused_kernel && graphs::current_capture()) {
+      chip.judge(Rule::kFallbackInCapture, name);
+    }
+    auto run = [op = op_, route = route_, keys](Stack& stack) { Crossing(op, route, stack).compute(keys); };
+    return graphs::defer({.name = name, .op = op_, .run = std::move(run), .written = route_.written,
+                          .device = device_, .is_repeatable = name.starts_with("aten::"),
+                          .reads_requires_grad = route_.reads_requires_grad},
+                         stack_, count_);
+  }
+
   c10::IValue& argument(size_t i) { return stack_[base_ + i]; }
   at::ArrayRef<c10::IValue> arguments() const { return at::ArrayRef(stack_).slice(base_, count_); }
 

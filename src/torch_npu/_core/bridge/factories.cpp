@@ -21,6 +21,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "bridge/aliases.h"
+#include "bridge/recorder.h"
 #include "runtime/guard.h"
 #include "runtime/chip.h"
 
@@ -207,12 +208,10 @@ void check_copy_rank(const Tensor& to, const Tensor& from) {
   chip.judge(Rule::kCopyRank, std::to_string(to.dim()));
 }
 
-Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
-  check_copy_rank(self, source);
-  auto device = (on_npu(self) ? self : source).device().index();
+void copy_now(const Tensor& self, const Tensor& source, bool non_blocking, c10::DeviceIndex device) {
   EngineScope scope(device);
   at::AutoDispatchBelowADInplaceOrView below_autograd;
-  if (copy_plain(self, source) || copy_across_formats(self, source)) return self;
+  if (copy_plain(self, source) || copy_across_formats(self, source)) return;
   // Between two devices, the copy comes after the source's earlier work and before its later work.
   optional<c10::Stream> other;
   if (!engine.is_cpu() && on_npu(self) && on_npu(source) && source.device() != self.device()) {
@@ -223,6 +222,26 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
   target.copy_(aliases.open(source, Aliases::kRead), non_blocking);
   aliases.close();
   if (other) current_stream(device).synchronize();
+}
+
+bool defer_copy(const Tensor& self, const Tensor& source, bool non_blocking, c10::DeviceIndex device) {
+  static const auto op = find_operator("aten::copy_");
+  auto run = [device](Stack& stack) {
+    copy_now(stack[0].toTensor(), stack[1].toTensor(), stack[2].toBool(), device);
+    stack.resize(1);
+  };
+  Stack stack{self, source, non_blocking};
+  bool reads_host_memory = non_blocking && (source.dim() > 0 || source.is_pinned());
+  return graphs::defer({.name = "aten::copy_", .op = op, .run = run, .written = 1, .device = device,
+                        .reads_host_memory = reads_host_memory},
+                       stack, stack.size());
+}
+
+Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
+  check_copy_rank(self, source);
+  auto device = (on_npu(self) ? self : source).device().index();
+  bool defers = graphs::defers(device) || (on_npu(source) && graphs::defers(source.device().index()));
+  if (!defers || !defer_copy(self, source, non_blocking, device)) copy_now(self, source, non_blocking, device);
   return self;
 }
 
@@ -301,8 +320,10 @@ Tensor empty_strided_on(c10::DeviceIndex device, IntArrayRef sizes, IntArrayRef 
 Tensor empty_with_layout(std::shared_ptr<const Layout> layout, at::ScalarType dtype,
                          c10::DeviceIndex device, Lanes lanes) {
   chip.check_dtype(dtype);
-  return tensor_on(new_storage(layout, device, lanes), dtype, layout->sizes,
-                   c10::contiguous_strides(layout->sizes));
+  auto tensor = tensor_on(new_storage(layout, device, lanes), dtype, layout->sizes,
+                          c10::contiguous_strides(layout->sizes));
+  if (layout->physical_numel != layout->numel()) graphs::zero_at_replay(tensor);
+  return tensor;
 }
 
 void reuse_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, c10::DispatchKey source) {

@@ -5,6 +5,7 @@
 
 namespace npu {
 
+void bind_graphs(py::module_& m);
 void bind_observer(py::module_& m);
 void bind_process_group(py::module_& m);
 

@@ -190,7 +190,10 @@ void bind_chip(py::module_& m) {
       .value("NO_SPARSE_KERNEL", Rule::kNoSparseKernel)
       .value("FALLBACK", Rule::kFallback)
       .value("OVERDRAWN", Rule::kOverdrawn)
-      .value("OUT_OF_MEMORY", Rule::kOutOfMemory);
+      .value("OUT_OF_MEMORY", Rule::kOutOfMemory)
+      .value("WAIT_IN_CAPTURE", Rule::kWaitInCapture)
+      .value("FALLBACK_IN_CAPTURE", Rule::kFallbackInCapture)
+      .value("SEED_IN_CAPTURE", Rule::kSeedInCapture);
   py::class_<Chip>(m, "Chip")
       .def_readwrite("double_gives_float", &Chip::double_gives_float)
       .def_readwrite("ignores_channels_last", &Chip::ignores_channels_last)
@@ -288,6 +291,7 @@ PYBIND11_MODULE(native, m) {
   npu::bind_storage(m);
   npu::bind_chip(m);
   npu::bind_operators(m);
+  npu::bind_graphs(m);
   npu::bind_process_group(m);
   npu::bind_observer(m);
 }

@@ -8,6 +8,7 @@
 #include "bridge/dispatch.h"
 #include "python/bindings.h"
 #include "runtime/allocator.h"
+#include "runtime/backlog.h"
 #include "runtime/guard.h"
 #include "runtime/listener.h"
 
@@ -49,6 +50,7 @@ void in_python(Work work) {
   });
   at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
   at::DisableRecordFunctionGuard unprofiled;
+  graphs::Direct uncaptured;
   c10::impl::ForceDispatchKeyGuard plain(
       c10::default_included_set.remove(c10::DispatchKey::ADInplaceOrView),
       c10::default_excluded_set | c10::python_ks | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
@@ -183,7 +185,7 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& record) {
   if (thread.in_python || (thread.current && thread.current->level != Level::kComposite)) return {};
   Survey survey;
   for (const auto& input : record.inputs()) survey.add(input);
-  if (!survey.uses_npu) return {};
+  if (!survey.uses_npu || graphs::postpones()) return {};  // a task is seen when it runs
   if (!thread.current && (survey.requires_grad || survey.has_wrapper) && at::GradMode::is_enabled()) {
     in_python([] { session.attr("note_forward_call")(); });
   }

@@ -1,6 +1,7 @@
 #include "runtime/allocator.h"
 
 #include "runtime/guard.h"
+#include "runtime/launch_mode.h"
 #include "runtime/ledger.h"
 #include "runtime/pool.h"
 
@@ -20,15 +21,17 @@ void delete_block(void* context) {
   auto* block = static_cast<Block*>(context);
   if (block->layout) {
     std::lock_guard lock(private_blocks.mutex);
-    private_blocks.by_address.erase(block->memory.get());
+    auto entry = private_blocks.by_address.find(block->memory.get());
+    if (entry != private_blocks.by_address.end() && entry->second == block) private_blocks.by_address.erase(entry);
   }
-  refund(block->device, block->nbytes);
+  if (block->booked) refund(block->device, block->nbytes);
   delete block;
 }
 
 at::DataPtr allocate_on(size_t nbytes, c10::DeviceIndex device) {
   check_capacity(device, nbytes);
   try {
+    if (auto* capture = graphs::current_capture(); capture && nbytes) return capture->allocate(nbytes, device);
     return adopt_memory(engine.allocate(nbytes, device), nbytes, device);
   } catch (const NpuOutOfMemory&) {
     throw;
@@ -89,9 +92,10 @@ c10::Allocator* allocator() {
 void install_allocator() { c10::SetAllocator(kNPU, allocator()); }
 
 at::DataPtr adopt_memory(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device) {
-  charge(device, nbytes);
+  const bool booked = !graphs::launch_mode.unbooked;
+  if (booked) charge(device, nbytes);
   void* data = memory.get();
-  return {data, new Block{std::move(memory), device, nbytes}, &delete_block, {kNPU, device}};
+  return {data, new Block{std::move(memory), device, nbytes, booked}, &delete_block, {kNPU, device}};
 }
 
 c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device) {
@@ -122,6 +126,8 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   TORCH_CHECK(!layout_of(storage), "Cannot resize storage without base format. "
               "Cast the tensor to ND with npu_format_cast_ first.");
+  auto* capture = graphs::current_capture();
+  if (capture && capture->move(storage, [&] { resize_storage(storage, nbytes); })) return;
   auto device = storage.device().index();
   auto data = allocate_on(nbytes, device);
   if (size_t kept = std::min(nbytes, storage.nbytes())) {
@@ -134,6 +140,8 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
 void make_dense(const c10::Storage& storage) {
   auto layout = layout_of(storage);
   if (!layout) return;
+  auto* capture = graphs::current_capture();
+  if (capture && capture->move(storage, [&] { make_dense(storage); })) return;
   auto device = storage.device().index();
   auto data = allocate_on(storage.nbytes(), device);
   layout->transfer(kUnpack, storage.mutable_data(), data.get(), device);

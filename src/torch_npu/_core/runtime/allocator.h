@@ -16,6 +16,7 @@ struct Block {
   at::DataPtr memory;
   c10::DeviceIndex device;
   size_t nbytes;  // physical; the storage's own nbytes is logical
+  bool booked = true;  // unless it is scratch space, or a second name for a graph's memory
   int format = kUnlabelled;
   at::DimVector shape = {};                   // of the tensor that the storage was made for
   std::shared_ptr<const Layout> layout = {};  // set for private formats only

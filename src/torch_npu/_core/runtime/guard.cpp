@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "runtime/backlog.h"
 #include "runtime/chip.h"
 
 namespace npu {
@@ -135,6 +136,38 @@ struct AcceleratorGuard : DeviceGuard {
   }
 };
 
+// Takes account of the work that a stream has put off.
+template <class Guard>
+struct Backlogged : Guard {
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag flag) const override {
+    Guard::record(event, stream, index, flag);
+    graphs::record_event(*event, stream);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    graphs::await_event(event, stream);
+    Guard::block(event, stream);
+  }
+  bool queryEvent(void* event) const override {
+    return graphs::is_reached(event) && Guard::queryEvent(event);
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    return !graphs::has_backlog(stream) && Guard::queryStream(stream);
+  }
+  void synchronizeEvent(void* event) const override {
+    graphs::finish_event("Event.synchronize", event);
+    Guard::synchronizeEvent(event);
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    graphs::finish_stream("Stream.synchronize", stream);
+    Guard::synchronizeStream(stream);
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    graphs::finish_device("torch.npu.synchronize", resolve_device(index));
+    Guard::synchronizeDevice(index);
+  }
+};
+
 // Tells a running check how streams, events and the host wait for each other.
 template <class Guard>
 struct Heard final : Guard {
@@ -179,9 +212,9 @@ struct Heard final : Guard {
 
 void install_guard() {
   if (engine.is_cpu()) {
-    c10::impl::registerDeviceGuard(kNPU, new Heard<HostGuard>);
+    c10::impl::registerDeviceGuard(kNPU, new Heard<Backlogged<HostGuard>>);
   } else {
-    c10::impl::registerDeviceGuard(kNPU, new Heard<AcceleratorGuard>);
+    c10::impl::registerDeviceGuard(kNPU, new Heard<Backlogged<AcceleratorGuard>>);
   }
 }
 

@@ -16,11 +16,7 @@ constexpr size_t MiB = 1 << 20;
 enum Pools { kAll, kSmall, kLarge };  // the order of a StatArray
 
 size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
-size_t block_size(size_t nbytes) { return round_up(nbytes + 32, 512); }
 Pools pool_of(size_t block) { return block <= MiB ? kSmall : kLarge; }
-size_t segment_size(size_t block) {
-  return block <= MiB ? 2 * MiB : block < 10 * MiB ? 20 * MiB : round_up(block, 2 * MiB);
-}
 
 void book(StatArray& stats, Pools pool, void (Stat::*change)(size_t), size_t amount) {
   (stats[kAll].*change)(amount);
@@ -31,10 +27,12 @@ void book(StatArray& stats, Pools pool, void (Stat::*change)(size_t), size_t amo
 struct Account {
   DeviceStats stats;
   std::array<std::vector<size_t>, 3> segments;
+  std::array<size_t, 3> aside{};  // the gaps in graphs' pools
   double fraction = 1;
   size_t peak = 0;
 
   size_t allocated(Pools pool = kAll) const { return stats.allocated_bytes[pool].current; }
+  size_t taken(Pools pool) const { return allocated(pool) + aside[pool]; }
   size_t reserved(Pools pool = kAll) const { return stats.reserved_bytes[pool].current; }
 
   void book_block(void (Stat::*change)(size_t), size_t nbytes) {
@@ -53,7 +51,7 @@ struct Account {
     for (auto pool : {kSmall, kLarge}) {
       std::sort(segments[pool].rbegin(), segments[pool].rend());
       std::erase_if(segments[pool], [&](size_t nbytes) {
-        if (reserved(pool) - nbytes < allocated(pool)) return false;
+        if (reserved(pool) - nbytes < taken(pool)) return false;
         book_segment(&Stat::decrease, pool, nbytes);
         ++stats.num_device_free;
         return true;
@@ -79,10 +77,10 @@ void start_runtime() {
   ledger.runtime_started = true;
 }
 
-bool try_charge(Account& account, size_t nbytes, double limit) {
+bool try_charge(Account& account, size_t nbytes, double limit, bool apart) {
   size_t block = block_size(nbytes), segment = segment_size(block);
   auto pool = pool_of(block);
-  auto fits = [&] { return account.allocated(pool) + block <= account.reserved(pool); };
+  auto fits = [&] { return !apart && account.taken(pool) + block <= account.reserved(pool); };
   auto can_grow = [&] { return account.reserved() + segment <= limit; };
   if (!fits()) {
     if (!can_grow()) {
@@ -95,11 +93,20 @@ bool try_charge(Account& account, size_t nbytes, double limit) {
     ++account.stats.num_device_alloc;
     account.peak = std::max(account.peak, account.reserved());
   }
-  account.book_block(&Stat::increase, nbytes);
+  if (apart) account.aside[pool] += segment;
+  if (!apart) account.book_block(&Stat::increase, nbytes);
   return true;
 }
 
 }  // namespace
+
+size_t block_size(size_t nbytes) { return round_up(nbytes + 32, 512); }
+
+size_t segment_size(size_t block) {
+  return block <= MiB ? 2 * MiB : block < 10 * MiB ? 20 * MiB : round_up(block, 2 * MiB);
+}
+
+bool is_small(size_t nbytes) { return pool_of(block_size(nbytes)) == kSmall; }
 
 void set_capacity(size_t nbytes) {
   ledger.capacity = nbytes;
@@ -125,17 +132,22 @@ void set_memory_fraction(c10::DeviceIndex device, double fraction) {
   ledger.accounts[device].fraction = fraction;
 }
 
-void charge(c10::DeviceIndex device, size_t nbytes) {
+void charge(c10::DeviceIndex device, size_t nbytes, bool apart) {
   start_runtime();
   if (!nbytes) return;
   check_capacity(device, nbytes);
   std::unique_lock lock(ledger.mutex);
   auto& account = ledger.accounts[device];
-  if (try_charge(account, nbytes, account.fraction * ledger.capacity)) return;
-  bool overdrawn = try_charge(account, nbytes, ledger.overdraft_limit);
+  if (try_charge(account, nbytes, account.fraction * ledger.capacity, apart)) return;
+  bool overdrawn = try_charge(account, nbytes, ledger.overdraft_limit, apart);
   lock.unlock();
   if (!overdrawn) throw_out_of_memory(device, nbytes, /*host=*/false);
   chip.judge(Rule::kOverdrawn, std::to_string(device));
+}
+
+void set_aside(c10::DeviceIndex device, size_t nbytes, int64_t change) {
+  std::lock_guard lock(ledger.mutex);
+  ledger.accounts[device].aside[pool_of(block_size(nbytes))] += change;
 }
 
 void refund(c10::DeviceIndex device, size_t nbytes) {

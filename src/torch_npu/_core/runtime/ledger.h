@@ -22,8 +22,15 @@ void set_overdraft_limit(size_t nbytes);
 size_t take_peak_memory(c10::DeviceIndex device);
 void set_memory_fraction(c10::DeviceIndex device, double fraction);
 
-// Books a block, or raises OutOfMemoryError.
-void charge(c10::DeviceIndex device, size_t nbytes);
+size_t block_size(size_t nbytes);
+size_t segment_size(size_t block);
+// Whether its block belongs in a small segment.
+bool is_small(size_t nbytes);
+
+// Books a block, or raises OutOfMemoryError. `apart` books just a new segment for it, all set aside.
+void charge(c10::DeviceIndex device, size_t nbytes, bool apart = false);
+// Keeps more, or less, of the segments for blocks like `nbytes` from ordinary use.
+void set_aside(c10::DeviceIndex device, size_t nbytes, int64_t change);
 void refund(c10::DeviceIndex device, size_t nbytes);
 // Refuses a request that even an empty device could not hold. An engine's scratch space is not the
 // chip's, so it meets no other limit.

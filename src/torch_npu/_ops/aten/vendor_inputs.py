@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from torch_npu._chips.settings import settings
+from torch_npu._kernels import tasks
 from torch_npu._ops.aten.kernels import HALF_TYPES, aten_operator, widen, with_out
 from torch_npu._ops.bridge import (
     WIDENS,
@@ -24,6 +25,7 @@ from torch_npu._ops.bridge import (
     supply,
 )
 from torch_npu._ops.chip import refuse_mixed_devices
+from torch_npu._ops.define import checks
 from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY, aten
 
 _MIXED_DEVICES_KEY = "PrivateUse3"  # otherwise unused
@@ -92,6 +94,9 @@ def _in_place(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes > 0 and tasks.may_defer() and checks.has_values(x):  # its checks read x
+        args = x, num_classes
+        return tasks.launch("one_hot", _one_hot, args, [], has_results=True, is_repeatable=True)
     indices = x.long() if x.dtype in (torch.int32, torch.uint8) else x
     return aten_operator("one_hot")._op_dk(_COMPOSITE, indices, num_classes).to(x.dtype)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_npu._chips import rules
 from torch_npu._chips.catalogue import Family
+from torch_npu._kernels import tasks
 from torch_npu._kernels.plan import Plan, Planner, Results
 from torch_npu._ops.define.binding import Arguments, Binding, Function
 from torch_npu._ops.define.checks import Absent
@@ -101,6 +102,20 @@ class Operator:
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._with_fresh_results(self.function, self.bind(args, kwargs))
 
+    def run_on_npu(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The chip has one kernel for it, so a graph must not see the calls of its function."""
+        if not tasks.may_defer():
+            return self.run(*args, **kwargs)
+        arguments, schema = self.bind(args, kwargs), self.overload._schema
+        written = _tensors(arguments[a.name] for a in schema.arguments if a.is_write)
+        return tasks.launch(
+            schema.name,
+            lambda given: self.overload(**given),
+            [arguments],
+            list(written),
+            has_results=bool(schema.returns),
+        )
+
     def plan(self, planner: Planner, plan: Plan, *args: Any) -> Results:
         """A call that must be refused is left to the function."""
         arguments = self.bind(args, {})
@@ -135,7 +150,7 @@ class Operator:
                     "this operator takes npu tensors only. Move them with .npu()."
                 )
                 rules.refuse(problem, "device", op=qualified, error=NotImplementedError)
-        return self.run(*args, **kwargs)
+        return self.run_on_npu(*args, **kwargs)
 
     def _admit(self, arguments: Arguments) -> None:
         rules.limit_chips(self.chips, self.name)
@@ -171,7 +186,7 @@ class Operator:
 
 
 # After a graph break, Dynamo would trace into the kernels of an operator that runs eagerly.
-never_traced(Operator.run, Operator.run_composite, Operator.check_then_bridge)
+never_traced(Operator.run, Operator.run_on_npu, Operator.run_composite, Operator.check_then_bridge)
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:

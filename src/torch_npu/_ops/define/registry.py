@@ -155,7 +155,7 @@ def _define(
     if gradient:
         handle.impl(name, "Autograd", functools.partial(gradients.autograd_kernel, op, gradient))
     if on_npu:
-        handle.impl(name, library.DEVICE_KEY, op.run)
+        handle.impl(name, library.DEVICE_KEY, op.run_on_npu)
         return
 
     handle.impl(name, library.PYTHON_KERNEL_KEY, op.run)

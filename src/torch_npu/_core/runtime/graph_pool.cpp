@@ -1,0 +1,148 @@
+#include "runtime/graph_pool.h"
+
+#include <map>
+
+#include "runtime/launch_mode.h"
+#include "runtime/ledger.h"
+
+namespace npu::graphs {
+
+// The ledger books its blocks as usual, and has the gaps between them set aside.
+struct Segment {
+  Segment(size_t request, c10::DeviceIndex device)
+      : request(request), size(segment_size(block_size(request))), device(device), gaps{{0, size}} {
+    charge(device, request, /*apart=*/true);
+  }
+  ~Segment() { set_aside(device, request, -int64_t(size)); }
+
+  bool serves(size_t nbytes, c10::DeviceIndex where) const {
+    return where == device && is_small(nbytes) == is_small(request);
+  }
+
+  void give_back(size_t offset, size_t length) {
+    set_aside(device, request, length);
+    std::lock_guard lock(mutex);
+    if (auto after = gaps.extract(offset + length)) length += after.mapped();
+    auto next = gaps.lower_bound(offset);
+    if (next != gaps.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
+      std::prev(next)->second += length;
+    } else {
+      gaps.emplace(offset, length);
+    }
+  }
+
+  // The gap that holds `offset` may have grown since it was chosen.
+  void take(size_t offset, size_t length) {
+    set_aside(device, request, -int64_t(length));
+    std::lock_guard lock(mutex);
+    auto gap = gaps.extract(std::prev(gaps.upper_bound(offset)));
+    size_t start = gap.key(), end = start + gap.mapped();
+    if (start < offset) gaps.emplace(start, offset - start);
+    if (offset + length < end) gaps.emplace(offset + length, end - offset - length);
+  }
+
+  const size_t request, size;  // the request is the one that the segment was made for
+  const c10::DeviceIndex device;
+  at::DataPtr memory;
+  std::mutex mutex;
+  std::map<size_t, size_t> gaps;  // lengths, by offset
+};
+
+namespace {
+
+// A block in use.
+struct Lease {
+  std::shared_ptr<Segment> segment;
+  size_t offset, length;
+  uint64_t owner;
+  const Block* block = nullptr;
+  c10::Storage pinned = {};
+};
+
+struct Leases {
+  std::mutex mutex;
+  std::unordered_map<const Block*, Lease*> by_block;
+};
+
+Leases& leases = *new Leases;
+
+void end_lease(void* context) {
+  std::unique_ptr<Lease> lease(static_cast<Lease*>(context));
+  lease->segment->give_back(lease->offset, lease->length);
+  std::lock_guard lock(leases.mutex);
+  leases.by_block.erase(lease->block);
+}
+
+Lease* lease_of(const c10::Storage& storage) {
+  std::lock_guard lock(leases.mutex);
+  auto found = leases.by_block.find(block_of(storage.data_ptr()));
+  return found == leases.by_block.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+at::DataPtr GraphPool::allocate(size_t nbytes, c10::DeviceIndex device, uint64_t owner) {
+  check_capacity(device, nbytes);
+  const size_t length = block_size(nbytes);
+  std::shared_ptr<Segment> best;
+  size_t offset = 0, smallest_gap = SIZE_MAX;
+  std::unique_lock lock(mutex_);
+  for (const auto& segment : segments_) {
+    if (!segment->serves(nbytes, device)) continue;
+    std::lock_guard gaps(segment->mutex);
+    for (auto [start, gap] : segment->gaps) {
+      if (length <= gap && gap < smallest_gap) best = segment, offset = start, smallest_gap = gap;
+    }
+  }
+  if (!best) {
+    lock.unlock();  // running out of memory takes the GIL
+    best = std::make_shared<Segment>(nbytes, device);
+    best->memory = engine.allocate(best->size, device);
+    lock.lock();
+    segments_.push_back(best);
+  }
+  best->take(offset, length);
+  lock.unlock();
+
+  auto* lease = new Lease{best, offset, length, owner};
+  auto* address = static_cast<char*>(best->memory.get()) + offset;
+  auto data = adopt_memory({address, lease, &end_lease, best->memory.device()}, nbytes, device);
+  std::lock_guard registry(leases.mutex);
+  leases.by_block[lease->block = block_of(data)] = lease;
+  return data;
+}
+
+uint64_t owner_of(const c10::Storage& storage) {
+  auto* lease = lease_of(storage);
+  return lease ? lease->owner : 0;
+}
+
+c10::Storage pin(const c10::Storage& storage) {
+  auto* lease = lease_of(storage);
+  if (!lease) return storage;
+  using Holder = std::shared_ptr<Segment>;
+  auto pinned = storage_like(storage, {storage.mutable_data(), new Holder(lease->segment),
+                                       [](void* holder) { delete static_cast<Holder*>(holder); },
+                                       lease->segment->memory.device()});
+  // Views of one storage must stay so, or kernels would not see them overlap.
+  std::lock_guard lock(leases.mutex);
+  if (!lease->pinned) lease->pinned = pinned;
+  return lease->pinned;
+}
+
+c10::Storage storage_like(const c10::Storage& model, at::DataPtr memory) {
+  Direct direct(Direct::kUnbooked);
+  auto data = adopt_memory(std::move(memory), physical_nbytes(model), model.device().index());
+  if (const auto* original = block_of(model.data_ptr())) {
+    auto* block = block_of(data);
+    block->format = original->format, block->shape = original->shape, block->layout = original->layout;
+  }
+  return {{}, model.nbytes(), std::move(data), allocator(), /*resizable=*/true};
+}
+
+size_t physical_nbytes(const c10::Storage& storage) {
+  const auto* block = block_of(storage.data_ptr());
+  return block && block->layout ? block->nbytes : storage.nbytes();
+}
+
+}  // namespace npu::graphs
