@@ -1,8 +1,8 @@
-"""Runs set-up code when a module is imported, so that `import torch_npu` need not import it."""
+"""Hooks into imports: set-up code that runs when a module loads, and further names for a module."""
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -39,3 +39,15 @@ class _Watcher:
 
             spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
         return spec
+
+
+def also_import_as(package: str, paths: Mapping[ModuleType, str]) -> None:
+    """Give each module more names in `package`, separated by spaces.
+
+    The vendor has a module for nearly every class and function, and programs import from those.
+    A function of the package keeps its name, even if a module takes the same one.
+    """
+    for module, names in paths.items():
+        for name in names.split():
+            sys.modules[f"{package}.{name}"] = module
+            vars(sys.modules[package]).setdefault(name, module)

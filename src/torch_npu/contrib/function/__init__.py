@@ -1,5 +1,7 @@
 """The vendor's ready-made functions."""
 
+from torch_npu._import_hooks import also_import_as
+from torch_npu.contrib.function import _attention, _detection, _elementwise
 from torch_npu.contrib.function._attention import (
     fuse_add_softmax_dropout,
     matmul_transpose,
@@ -16,6 +18,7 @@ from torch_npu.contrib.function._detection import (
     npu_giou,
     npu_iou,
     npu_multiclass_nms,
+    npu_ptiou,
     npu_single_level_responsible_flags,
 )
 from torch_npu.contrib.function._elementwise import (
@@ -23,8 +26,6 @@ from torch_npu.contrib.function._elementwise import (
     npu_fast_condition_index_put,
     roll,
 )
-
-npu_ptiou = npu_iou
 
 __all__ = [
     "dropout_with_byte_mask",
@@ -46,3 +47,12 @@ __all__ = [
     "npu_single_level_responsible_flags",
     "roll",
 ]
+
+also_import_as(
+    __name__,
+    {
+        _attention: "fuse_add_softmax_dropout fused_attention matmul_transpose",
+        _detection: "anchor_generator bbox_coder iou nms",
+        _elementwise: "index_op npu_functional roll",
+    },
+)

@@ -22,6 +22,9 @@ def npu_iou(
     return getattr(_ops, f"npu_{mode}")(boxes2.float() * scale, boxes1.float() * scale)
 
 
+npu_ptiou = npu_iou
+
+
 def npu_giou(boxes1: Tensor, boxes2: Tensor, is_permuted: bool = True) -> Tensor:
     """Generalised IoU of paired (x, y, w, h) boxes: (n, 4) if `is_permuted`, or else (4, n)."""
     if boxes1.shape != boxes2.shape:
@@ -44,11 +47,17 @@ def npu_ciou(
     return _ops.npu_ciou(boxes1, boxes2, trans, is_cross, mode, True)
 
 
+def box_dtype_check(box: Tensor) -> Tensor:
+    """The boxes in float32, whatever they were."""
+    return box.float()
+
+
 def npu_single_level_responsible_flags(
     featmap_size: Sequence[int], gt_bboxes: Tensor, stride: Sequence[int], num_base_anchors: int
 ) -> Tensor:
     """For each anchor, whether the centre of a box lies in its cell."""
-    return _ops.npu_anchor_response_flags(gt_bboxes.float(), featmap_size, stride, num_base_anchors)
+    boxes = box_dtype_check(gt_bboxes)
+    return _ops.npu_anchor_response_flags(boxes, featmap_size, stride, num_base_anchors)
 
 
 def npu_bbox_coder_encode_yolo(bboxes: Tensor, gt_bboxes: Tensor, stride: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ class SiLU(nn.Module):
         return torch.ops.npu.npu_silu(x)
 
 
+Swish = SiLU
+
+
 class LabelSmoothingCrossEntropy(nn.Module):
     """The wrong classes share `smooth_factor`. In PyTorch's loss, the right one has a share too."""
 

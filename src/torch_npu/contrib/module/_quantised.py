@@ -1,9 +1,10 @@
-"""Quantised linear layers. Their parameters start empty, for a checkpoint or the user to fill."""
+"""Quantised layers. Their parameters start empty, for a checkpoint or the user to fill."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 
 _ops = torch.ops.npu
 
@@ -91,6 +92,44 @@ class LinearWeightQuant(_QuantisedLinear):
         return _ops.npu_weight_quant_batchmatmul(
             x, self.weight.mT, scale, offset, self.quant_scale, self.quant_offset, self.bias,
             self.antiquant_group_size, self.inner_precise, self.weight_dtype,
+        )  # fmt: skip
+
+
+class QuantConv2d(nn.Module):
+    """Convolves int8 images with int8 weights. `offset_x` fills the padding."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Any, output_dtype: Any,
+        stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, bias: bool = True,
+        offset: bool = False, offset_x: int = 0, round_mode: str = "rint",
+        input_dtype: int | None = None, weight_dtype: int | None = None,
+        device: Any = None, dtype: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if offset:
+            raise ValueError("offset must be False: it is reserved.")
+
+        def blank(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+            return nn.Parameter(
+                torch.empty(out_channels, *shape, dtype=dtype, device=device), False
+            )
+
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.stride, self.padding, self.dilation = map(
+            _pair, (kernel_size, stride, padding, dilation)
+        )
+        self.offset_x, self.round_mode, self.output_dtype = offset_x, round_mode, output_dtype
+        self.input_dtype, self.weight_dtype = input_dtype, weight_dtype
+        self.weight = blank(in_channels // groups, *self.kernel_size)
+        self.scale, self.bias = blank(dtype=torch.int64), blank() if bias else None
+
+    def forward(self, quant_conv2d_input: Tensor) -> Tensor:
+        scale = self.scale
+        packed = _ops.npu_trans_quant_param(scale) if scale.dtype == torch.float32 else scale
+        return _ops.npu_quant_conv2d(
+            quant_conv2d_input, self.weight, packed, self.stride, self.padding, self.dilation,
+            self.groups, self.offset_x, self.round_mode, self.output_dtype, self.bias, None,
+            self.input_dtype, self.weight_dtype,
         )  # fmt: skip
 
 

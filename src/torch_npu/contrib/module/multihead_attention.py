@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-__all__ = ["MultiheadAttention"]
+from torch_npu.contrib.function import matmul_transpose as Matmul_transpose
+
+__all__ = ["Matmul_transpose", "MultiheadAttention"]
 
 
 class _MHAConfig:
@@ -19,6 +21,8 @@ class _MHAConfig:
 
 class MultiheadAttention(nn.Module):
     """Takes (batch * length, embed_dim) rows. Call `_MHAConfig.set_fussion()` before using it."""
+
+    batch_size: int
 
     def __init__(
         self,
@@ -46,7 +50,15 @@ class MultiheadAttention(nn.Module):
         self.k_proj, self.v_proj, self.q_proj, self.out_proj = (
             nn.Linear(embed_dim, embed_dim, bias) for _ in range(4)
         )
+        self.onnx_trace = self.tpu = False
         self.reset_parameters()
+
+    def prepare_for_onnx_export_(self) -> None:
+        """Fairseq calls this and the next. The fused operator reads neither flag."""
+        self.onnx_trace = True
+
+    def prepare_for_tpu_(self, **kwargs: Any) -> None:
+        self.tpu = True
 
     def reset_parameters(self) -> None:
         for layer in self.k_proj, self.v_proj, self.q_proj, self.out_proj:
@@ -82,6 +94,13 @@ class MultiheadAttention(nn.Module):
             before_softmax=before_softmax,
             need_head_weights=need_head_weights,
         )
+        return self.multi_attn(query, key, value, key_padding_mask, bsz, tgt_len), None
+
+    def multi_attn(
+        self, query: Tensor, key: Tensor, value: Tensor, key_padding_mask: Tensor | None,
+        bsz: int, tgt_len: int,
+    ) -> Tensor:  # fmt: skip
+        """The fused operator's result."""
         layers = self.q_proj, self.k_proj, self.v_proj, self.out_proj
         *weights, out_weight = (layer.weight.to(query.dtype) for layer in layers)
         biases = (
@@ -92,7 +111,30 @@ class MultiheadAttention(nn.Module):
             query, key, value, *weights, key_padding_mask, out_weight, *biases, None, *sizes,
             self.dropout_prob if self.training else 0.0, True,
         )  # fmt: skip
-        return results[0], None
+        return results[0]
+
+    def transpose_for_scores(self, x: Tensor) -> Tensor:
+        """Rows as (batch, heads, length, head size).
+
+        Rows do not tell their batch, so the caller sets `batch_size` first, or gives three
+        dimensions.
+        """
+        batch = len(x) if x.dim() == 3 else self.batch_size
+        return x.reshape(batch, -1, self.num_heads, self.head_dim).transpose(1, 2).contiguous()
+
+    def apply_sparse_mask(
+        self, attn_weights: Tensor, tgt_len: int, src_len: int, bsz: int
+    ) -> Tensor:
+        """Fairseq's hook for sparse subclasses. This layer is dense."""
+        return attn_weights
+
+    def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
+        """Split, in place, the joint projection of an older checkpoint into the three of today."""
+        prefix = name and f"{name}."
+        for kind in "weight", "bias":
+            if (joint := state_dict.pop(f"{prefix}in_proj_{kind}", None)) is not None:
+                for role, part in zip("qkv", joint.chunk(3), strict=True):
+                    state_dict[f"{prefix}{role}_proj.{kind}"] = part
 
 
 def _refuse(**options: object) -> None:

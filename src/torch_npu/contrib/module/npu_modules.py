@@ -1,4 +1,4 @@
-"""Dropout, in the vendor's three forms."""
+"""Dropout, in the vendor's four forms."""
 
 from typing import Any
 
@@ -42,13 +42,32 @@ class NpuCachedDropout(nn.Dropout):
         return draw(shape, self.p, dtype=dtype, device=device) if active else None
 
 
+NpuFairseqDropout = NpuCachedDropout
+
+
+class NpuPreGenDropout(NpuCachedDropout):
+    """As on the chip, it raises until `enable_dropout_ensemble` has been called."""
+
+    _enabled = False
+
+    @classmethod
+    def enable_dropout_ensemble(cls, model: nn.Module) -> None:
+        NpuPreGenDropout._enabled = True
+
+    def forward(self, x: Any) -> Any:
+        if self.p and not self._enabled:
+            raise RuntimeError("NpuPreGenDropout has no masks before enable_dropout_ensemble().")
+        return super().forward(x)
+
+
 class NpuDropPath(nn.Module):
     """Drops whole samples. As on the chip, only once `enable_droppath_ensemble` has been called."""
 
     _enabled = False
 
-    def __init__(self, drop_prob: float = 0.0) -> None:
+    def __init__(self, drop_prob: float | None = None) -> None:
         super().__init__()
+        drop_prob = drop_prob or 0.0
         if not 0 <= drop_prob <= 1:
             raise ValueError(f"drop_prob is {drop_prob}, but it must be between 0 and 1.")
         self.drop_prob = drop_prob

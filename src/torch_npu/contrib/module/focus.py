@@ -1,0 +1,51 @@
+"""YOLOv5's stem."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def autopad(k: Any, p: Any = None) -> Any:
+    """`p`, or else the padding with which a kernel of size `k` keeps an image's size."""
+    if p is not None:
+        return p
+    return k // 2 if isinstance(k, int) else list(map(autopad, k))
+
+
+def fast_slice(x: Tensor) -> list[Tensor]:
+    """The four corners of every 2x2 patch, by column."""
+    return [x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)]
+
+
+class Conv(nn.Module):
+    """A convolution with kernel `k`, stride `s`, padding `p` and `g` groups, and a batch norm."""
+
+    def __init__(
+        self, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, act: bool = True
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(c1, c2, k, stride=s, padding=autopad(k, p), groups=g, bias=False)
+        self.bn = nn.BatchNorm2d(c2)
+        self.act = nn.LeakyReLU(0.1) if act else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalised = self.bn(self.conv(x))
+        return self.act(normalised)
+
+    def fuseforward(self, x: Tensor) -> Tensor:
+        """For when the batch norm has been folded into the convolution."""
+        return self.act(self.conv(x))
+
+
+class Focus(nn.Module):
+    """Moves each 2x2 patch into channels, and convolves."""
+
+    def __init__(
+        self, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, act: bool = True
+    ) -> None:
+        super().__init__()
+        self.conv = Conv(4 * c1, c2, k, s, p, g, act)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(torch.cat(fast_slice(x), dim=1))
