@@ -78,6 +78,33 @@ def test_a_compiled_function_can_be_captured():
     assert y.tolist() == [3, 3]
 
 
+def test_a_backend_that_is_called_directly_can_be_captured():
+    def function(x):
+        return ((x + 3).relu(),)
+
+    x, graph = torch.zeros(2).npu(), torch.npu.NPUGraph()
+    backend = torch_npu.dynamo.torchair.get_npu_backend()
+    with torch.npu.graph(graph):
+        (y,) = backend(torch.fx.symbolic_trace(function), [x])(x)
+    x.copy_(torch.tensor([-5, 1]))
+    graph.replay()
+    assert y.tolist() == [0, 4]
+
+
+def test_compiled_code_sees_a_capture_and_its_constants_outlive_it():
+    def function(x):
+        scale = torch.tensor([2.0, 3.0], device="npu")
+        return x * scale if torch.npu.is_current_stream_capturing() else x
+
+    x, graph = torch.ones(2).npu(), torch.npu.NPUGraph()
+    compiled = torch.compile(function, fullgraph=True)
+    assert compiled(x).tolist() == [1, 1]
+    with torch.npu.graph(graph):
+        y = compiled(x)
+    graph.replay()
+    assert y.tolist() == [2, 3] and compiled(x).tolist() == [1, 1]
+
+
 def test_torchair_takes_a_configuration():
     import torchair
 

@@ -9,6 +9,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 
+import chips
 import torch_npu
 from torch_npu._chips.settings import settings
 from torch_npu.emulator.testing import assert_close
@@ -120,3 +121,17 @@ def test_inductor_expects_the_sizes_that_embedding_bag_returns(mode):
     with torch._subclasses.FakeTensorMode() as fakes:
         fake = torch.ops.aten._embedding_bag(*map(fakes.from_tensor, inputs), False, mode)
     assert [t.shape for t in fake] == [t.shape for t in real]
+
+
+def test_results_that_inherit_a_format_get_the_strides_that_were_traced():
+    def network(convolution, x):
+        y = convolution(x.permute(0, 3, 1, 2))
+        return y + 1, y.transpose(1, 2).sort(1)[0] * 2
+
+    reference, x = nn.Conv2d(4, 8, 3), torch.randn(2, 6, 6, 4)
+    with chips.chip("Ascend310P"), torch.no_grad():
+        convolution = copy.deepcopy(reference).npu()
+        torch_npu.npu_format_cast_(convolution.weight, torch_npu.Format.FRACTAL_Z)
+        results = torch.compile(network, fullgraph=True)(convolution, x.npu())
+        for pair in zip(results, network(reference.double(), x.double()), strict=True):
+            assert_close(*pair, terms=36)

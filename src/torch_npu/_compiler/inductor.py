@@ -34,6 +34,11 @@ class NpuWrapper(PythonWrapperCodegen):
     def write_header(self) -> None:
         super().write_header()
         self.imports.writeline(f"from {runtime.__name__} import launch as launch_on_npu")
+        self.imports.writeline(f"from {runtime.__name__} import with_strides as with_npu_strides")
+
+    def expect_strides(self, result: ir.ExternKernel) -> None:
+        strides, name = self.codegen_shape_tuple(result.get_stride()), result.get_name()
+        self.writeline(f"{name} = with_npu_strides({name}, {strides})")
 
     def make_allocation(self, name: str, device: torch.device, *args: Any, **kwargs: Any) -> str:
         """Inductor leaves the index to a device guard, which it writes only for GPUs."""
@@ -73,6 +78,7 @@ def install() -> None:
     common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
     patches.infer_embedding_bags_as_the_cpu()
     patches.schedule_npu_nodes_as_the_cpus()
+    patches.restride_operator_results(NpuWrapper)
     _lower_keeping_format(torch.ops.npu.npu_format_cast.default, runtime.cast_to_new_storage)
     _lower_keeping_format(*[torch.ops.npu.empty_with_format.default] * 2)
 

@@ -24,6 +24,19 @@ def launch(kernel: Callable[..., None], written: Sequence[int], *args: Any) -> N
     return kernel(*args)
 
 
+def with_strides(result: Tensor, strides: Sequence[int]) -> Tensor:
+    """An operator's result, in the order that the kernels after it were generated for.
+
+    Tracing cannot know that order: a result that inherits a private format is always contiguous.
+    """
+    if result.stride() == strides or all(
+        size == 1 or actual == wanted or wanted == 0
+        for size, actual, wanted in zip(result.shape, result.stride(), strides, strict=False)
+    ):
+        return result
+    return result.new_empty_strided(result.shape, strides).copy_(result)
+
+
 def _is_private(arg: Any) -> bool:
     if not isinstance(arg, Tensor) or arg.is_cpu:
         return False

@@ -83,6 +83,23 @@ def schedule_npu_nodes_as_the_cpus() -> None:
             setattr(module, backend_of.__name__, get_current_backend)
 
 
+def restride_operator_results(wrapper_type: type[Any]) -> None:
+    """Inductor asserts that an operator's result has the strides that it had in tracing."""
+    from torch._inductor import ir
+
+    assert_strides = ir.ExternKernel.codegen_size_asserts
+
+    @functools.wraps(assert_strides)
+    def codegen_size_asserts(self: Any, wrapper: Any) -> None:
+        kernel = self.inputs[0] if isinstance(self, ir.MultiOutput) else self
+        is_ready = not isinstance(kernel, ir._CollectiveKernel)
+        if isinstance(wrapper, wrapper_type) and self.get_device().type == "npu" and is_ready:
+            wrapper.expect_strides(self)
+        assert_strides(self, wrapper)
+
+    ir.ExternKernel.codegen_size_asserts = codegen_size_asserts  # type: ignore[method-assign]
+
+
 def run_npu_graphs_without_inductor() -> None:
     """On the CUDA engine an npu pointer is a GPU pointer, which a C++ kernel cannot read."""
     from torch._inductor import compile_fx as module
