@@ -5,6 +5,7 @@ python tools/api_coverage.py Ascend/pytorch/test/torch_npu_schema.json
 
 import argparse
 import ast
+import enum
 import importlib
 import inspect
 import json
@@ -74,6 +75,9 @@ def _literal(default: ast.expr | None) -> object:
 
 
 def agree(ours: Parameters, theirs: Parameters) -> bool:
+    """A vendor's function that takes only `*args, **kwargs` says nothing of its parameters."""
+    if [name for name, _ in theirs] == ["*", "**"]:
+        return True
     return len(ours) == len(theirs) and all(
         name == other_name and (default == other or OPAQUE in (default, other))
         for (name, default), (other_name, other) in zip(ours, theirs, strict=True)
@@ -81,8 +85,8 @@ def agree(ours: Parameters, theirs: Parameters) -> bool:
 
 
 def signature_of(value: Any) -> str | None:
-    """Without annotations. An operator has a schema instead, and the vendor's is the same."""
-    if type(value).__module__ == "torch._ops":
+    """Without annotations. An operator has a schema instead, and an enum's is Python's own."""
+    if type(value).__module__ == "torch._ops" or isinstance(value, enum.EnumMeta):
         return None
     try:
         found = inspect.signature(value)

@@ -18,6 +18,8 @@ from torch_npu._ops.formats import (
     npu_format_cast,
     npu_format_cast_,
 )
+from torch_npu._patches.additions import apply_patches as _apply_patches  # noqa: F401 (for SGLang)
+from torch_npu.utils._streams import erase_stream
 
 __version__ = _torch.__version__.partition("+")[0] + "+emulator"
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "distributed",
     "dynamo",
     "empty_with_format",
+    "erase_stream",
     "get_npu_format",
     "get_storage_size",
     "npu",
@@ -43,8 +46,10 @@ __all__ += [name for name in _operators if not name.startswith("_")]
 
 def __getattr__(name: str) -> object:
     """The subpackages that load on first use, and the operators that we lack."""
-    if name in ("contrib", "optim", "profiler"):
+    if name in ("_inductor", "contrib", "jit", "op_plugin", "optim", "profiler"):
         return _importlib.import_module(f"{__name__}.{name}")
+    if name == "HiFloat8Tensor":
+        return _importlib.import_module(f"{__name__}.utils.hif8_tensor").HiFloat8Tensor
     if refusal := _stand_in(name):
         return refusal
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -52,3 +57,5 @@ def __getattr__(name: str) -> object:
 
 if _os.environ.get("TORCH_TRANSFER_TO_NPU") == "1":
     _importlib.import_module("torch_npu.contrib.transfer_to_npu")
+if _folder := _os.environ.get("PROF_CONFIG_PATH"):
+    _importlib.import_module("torch_npu.profiler.dynamic_profile")._follow_optimizer(_folder)

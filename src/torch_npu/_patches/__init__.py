@@ -7,7 +7,7 @@ import torch
 
 from torch_npu._core import native
 from torch_npu._formats import storage
-from torch_npu._patches import distributed
+from torch_npu._patches import additions, distributed
 from torch_npu.utils._module import cast_weight
 
 _ONE_ACCELERATOR = (
@@ -24,6 +24,7 @@ def apply() -> None:
     _cast_weights_of_moving_modules()
     _let_lazy_modules_move()
     _export_through_dlpack()
+    additions.apply()
     distributed.apply()
 
 

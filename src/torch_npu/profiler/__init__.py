@@ -1,7 +1,8 @@
 """The vendor's profiler, on top of `torch.profiler`. Times are those of the emulating machine."""
 
-from torch.profiler import ProfilerAction
-
+from torch_npu._import_hooks import also_import_as
+from torch_npu.profiler import dynamic_profile as dynamic_profile
+from torch_npu.profiler import profiler
 from torch_npu.profiler.experimental_config import (
     AiCMetrics,
     ExportType,
@@ -15,10 +16,11 @@ from torch_npu.profiler.experimental_config import (
 from torch_npu.profiler.profiler import (
     ProfilerActivity,
     profile,
-    schedule,
     supported_activities,
     tensorboard_trace_handler,
 )
+from torch_npu.profiler.scheduler import ProfilerAction
+from torch_npu.profiler.scheduler import Schedule as schedule
 
 __all__ = [
     "AiCMetrics",
@@ -36,3 +38,6 @@ __all__ = [
     "supported_profiler_level",
     "tensorboard_trace_handler",
 ]
+
+_KinetoProfile = profile
+also_import_as(__name__, {profiler: "profiler_interface"})

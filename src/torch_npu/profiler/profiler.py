@@ -1,11 +1,14 @@
 """`profile`, and the folder that it writes."""
 
 import csv
+import ctypes
 import datetime
 import enum
 import os
 import shutil
 import socket
+import threading
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ __all__ = ["analyse", "profile", "supported_activities", "tensorboard_trace_hand
 _RUN_SUFFIX = "_ascend_pt"
 _COLLECTED, _ANALYSED = "FRAMEWORK", "ASCEND_PROFILER_OUTPUT"
 _HOST = torch.profiler.ProfilerActivity.CPU
+_joined = threading.local()
 
 
 class ProfilerActivity(enum.Enum):
@@ -32,25 +36,6 @@ def supported_activities() -> set[ProfilerActivity]:
     return set(ProfilerActivity)
 
 
-def schedule(
-    wait: int,
-    active: int,
-    warmup: int = 0,
-    repeat: int = 0,
-    skip_first: int = 0,
-    skip_first_wait: int = 0,
-) -> Callable[[int], torch.profiler.ProfilerAction]:
-    """PyTorch's schedule, with the vendor's order of arguments."""
-    return _torch_profiler.schedule(
-        wait=wait,
-        warmup=warmup,
-        active=active,
-        repeat=repeat,
-        skip_first=skip_first,
-        skip_first_wait=skip_first_wait,
-    )
-
-
 class profile(_torch_profiler.profile):
     """An npu operator finishes inside its call, so either activity records the same events."""
 
@@ -58,7 +43,16 @@ class profile(_torch_profiler.profile):
         self,
         *,
         activities: Iterable[Any] | None = None,
+        schedule: Callable[[int], torch.profiler.ProfilerAction] | None = None,
+        on_trace_ready: Callable[..., Any] | None = None,
+        record_shapes: bool = False,
+        profile_memory: bool = False,
+        with_stack: bool = False,
+        with_flops: bool = False,
+        with_modules: bool = False,
         experimental_config: _ExperimentalConfig | None = None,
+        execution_trace_observer: Any = None,
+        custom_trace_id_callback: Callable[[], str] | None = None,
         use_cuda: bool | None = None,
         **options: Any,
     ) -> None:
@@ -70,8 +64,33 @@ class profile(_torch_profiler.profile):
         self._records_domain = (experimental_config or _ExperimentalConfig())._records_domain
         # PyTorch keeps the stacks of operators only when it is verbose.
         host_config = torch._C._profiler._ExperimentalConfig(verbose=True)
-        config = host_config if options.get("with_stack") else None
-        super().__init__(activities=[_HOST], experimental_config=config, **options)
+        super().__init__(
+            activities=[_HOST], schedule=schedule, on_trace_ready=on_trace_ready,
+            record_shapes=record_shapes, profile_memory=profile_memory, with_stack=with_stack,
+            with_flops=with_flops, with_modules=with_modules,
+            experimental_config=host_config if with_stack else None,
+            execution_trace_observer=execution_trace_observer,
+            custom_trace_id_callback=custom_trace_id_callback, **options,
+        )  # fmt: skip
+
+    @classmethod
+    def enable_profiler_in_child_thread(
+        cls, record_shapes: bool = False, profile_memory: bool = False, with_stack: bool = False,
+        with_flops: bool = False, with_modules: bool = False,
+    ) -> None:  # fmt: skip
+        """Let the running profile record this thread too. The profile's own options apply."""
+        if torch.autograd._profiler_enabled():
+            return
+        if _call_kineto("isProfilerEnabledInMainThread", ctypes.c_bool):
+            _call_kineto("enableProfilerInChildThread")
+            _joined.active = True
+        else:
+            warnings.warn("No profile is recording, so this thread joins none.", stacklevel=2)
+
+    @classmethod
+    def disable_profiler_in_child_thread(cls) -> None:
+        if vars(_joined).pop("active", False):
+            _call_kineto("disableProfilerInChildThread")
 
     def start_trace(self) -> None:
         super().start_trace()
@@ -92,6 +111,13 @@ class profile(_torch_profiler.profile):
         if not self.with_stack:
             raise RuntimeError("export_stacks needs a profile with with_stack=True.")
         super().export_stacks(os.fspath(output_path), metric.replace("_npu_", "_cpu_"))
+
+
+def _call_kineto(name: str, result: Any = None) -> Any:
+    """Call a function of `torch::autograd::profiler` that PyTorch offers only to C++."""
+    function = ctypes.CDLL(torch._C.__file__)[f"_ZN5torch8autograd8profiler{len(name)}{name}Ev"]
+    function.restype = result
+    return function()
 
 
 def tensorboard_trace_handler(

@@ -1,0 +1,1 @@
+"""Options for RPC. The transport of npu tensors is absent."""

@@ -1,0 +1,1 @@
+"""Additions to `torch.distributed.tensor`."""

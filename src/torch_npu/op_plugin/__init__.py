@@ -1,0 +1,1 @@
+"""The paths of Ascend/op-plugin that frameworks import."""

@@ -1,0 +1,1 @@
+"""The loader of the transformer library. Its operators are in `torch_npu.atb`."""
