@@ -280,7 +280,7 @@ def _scaled(x: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def _store(call: _Call, key: Tensor, rope: Tensor) -> None:
-    parts = {"kv_cache": key, "kr_cache": rope}
+    parts = [("kv_cache", call.kv_cache, key), ("kr_cache", call.kr_cache, rope)]
     if (
         call.kv_cache_quant_mode == _BY_TILE
     ):  # int8 values, then the bytes of the rope part and of the scales
@@ -289,9 +289,8 @@ def _store(call: _Call, key: Tensor, rope: Tensor) -> None:
         scales = (_scaled(peaks, call.k_nope_clip_alpha) / 127).float()
         values = quantise((tiles / scales[..., None]).clamp(-127, 127)).flatten(-2)
         tail = [part.view(torch.int8) for part in (rope.to(call.rope_cos.dtype), scales)]
-        parts = {"kv_cache": torch.cat([values, *tail], -1)}
-    for name, tokens in parts.items():
-        cache = getattr(call, name)
+        parts = [("kv_cache", call.kv_cache, torch.cat([values, *tail], -1))]
+    for name, cache, tokens in parts:
         if cache.dtype == torch.int8 and tokens.is_floating_point():
             tokens = quantise(tokens)
         if not call.cache_mode.startswith("PA"):
@@ -368,8 +367,9 @@ def _check_quantisation(call: _Call) -> None:
     checks.require_choice("weight_quant_mode", weights, _CACHE_QUANT_MODES)
     checks.require_choice("kv_cache_quant_mode", cache, _CACHE_QUANT_MODES[weights])
     checks.require_choice("query_quant_mode", call.query_quant_mode, [int(cache == _BY_TENSOR)])
-    for name in ("ckvkr_repo_mode", "quant_scale_repo_mode"):
-        checks.require_choice(name, getattr(call, name), [int(cache == _BY_TILE)])
+    joined = [int(cache == _BY_TILE)]
+    checks.require_choice("ckvkr_repo_mode", call.ckvkr_repo_mode, joined)
+    checks.require_choice("quant_scale_repo_mode", call.quant_scale_repo_mode, joined)
     if cache == _BY_TILE:
         checks.require_choice("cache_mode", call.cache_mode, ("PA_BSND", "BSND", "TND"))
         checks.limit_choice("tile_size", call.tile_size, [128])
