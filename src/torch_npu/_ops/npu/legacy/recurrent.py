@@ -87,7 +87,7 @@ def lstm(
         y, h, c, the activated i, j, f and o, and tanh(c), each as (steps, batch, hidden).
 
     Differences: that a finished sequence keeps its states is a guess; its y is 0. The chip uses the
-    gradients of h and c only at the last step, and here every step's count.
+    gradients of h and c only at the last step. Here those of every step are used.
 
     Evidence: op-plugin's torch_npu-npu_lstm.md (beta) and LstmKernelNpu.cpp.
     """

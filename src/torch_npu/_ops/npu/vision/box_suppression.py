@@ -195,8 +195,8 @@ def batch_nms(
 
     Differences: that the overlap is a plain IoU is a guess.
 
-    Evidence: op-plugin's torch_npu-npu_batch_nms.md (beta). It omits the A2 and A3, but
-    test_batch_nms.py is not kept from any chip.
+    Evidence: op-plugin's torch_npu-npu_batch_nms.md (beta). It omits the A2 and A3, but the
+    vendor's test_batch_nms.py has no condition on the chip.
     """
     checks.require_rank("scores", scores, 3)
     batch, anchors, classes = scores.shape
