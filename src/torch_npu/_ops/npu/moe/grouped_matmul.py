@@ -57,7 +57,10 @@ class _Experts:
         for name, given in zip(Layer._fields[1:], lists, strict=True):
             if given and len(given) != count:
                 checks.refuse(f"{name} has {len(given)} tensors, but weight has {count}.")
-        self.layers = list(map(Layer, call.weight, *(given or [None] * count for given in lists)))
+        self.layers = [
+            Layer(weight, *(given[i] if given else None for given in lists))
+            for i, weight in enumerate(call.weight)
+        ]
         self.is_stack = count == 1 and call.weight[0].dim() == 3
         self.count = self.layers[0].check_stack() if self.is_stack else count
         most = _MAX_GROUPS if self.is_stack else _MAX_TENSORS
