@@ -28,6 +28,7 @@ class Listener(Protocol):
     """A running check."""
 
     def broken(self, kind: str, message: str, op: str, raises: bool) -> None: ...
+    def deferred(self, refusal: "Refusal") -> None: ...
     def overdrawn(self, device: int) -> None: ...
 
 
@@ -70,6 +71,15 @@ def refuse(
     made = refusal(message, kind, error)
     made.reported, made.named = _report(kind, message, op, raises=True), bool(op)
     raise made
+
+
+def deferred(message: str, error: type[Exception] = RuntimeError) -> Refusal:
+    """`refuse`, for a collective whose error the program gets only when it waits."""
+    made = refusal(message, error=error)
+    if told := listener:
+        told.deferred(made)
+        made.reported = True
+    return made
 
 
 def require(condition: Any, message: str, kind: str = "constraint") -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._chips import rules
 from torch_npu._core import native
 from torch_npu._formats import storage
 from torch_npu._kernels import tasks
@@ -15,6 +16,8 @@ from torch_npu._ops.library import DEVICE_KEY, twins
 
 def launch(kernel: Callable[..., None], written: Sequence[int], *args: Any) -> None:
     """Call a generated kernel. It reads raw pointers, so it cannot see a private format."""
+    for position in written if rules.listener else ():
+        native.note_bypass(args[position])
     if tasks.may_defer():
         again, outputs = functools.partial(launch, kernel, written), [args[i] for i in written]
         return tasks.launch("a compiled kernel", again, args, outputs, is_repeatable=True)

@@ -203,7 +203,16 @@ def noted_uses(tensor: torch.Tensor, /) -> list[tuple[int, bool, str, int, int]]
     """The last read and write: tick, whether written, operator, first byte, number of bytes."""
 
 def follow_garbage(tensor: torch.Tensor, follow: bool, /) -> None:
-    """Choose whether the session sees every call on this storage."""
+    """Choose whether the session sees every call on this storage, and clear its other notes."""
+
+def garbage_notes(tensor: torch.Tensor, /) -> tuple[bool, tuple[int, int] | None] | None:
+    """For a storage that may hold garbage, `Notes::bypassed` and `Notes::fresh` of listener.h."""
+
+def note_bypass(tensor: torch.Tensor, /) -> None:
+    """Tell a running check that code which is no operator may write to this storage."""
+
+def note_refusal() -> None:
+    """Ask the session's `carries_on` at each of this thread's next calls, until it agrees."""
 
 def current_stream_id(device: int, /) -> int: ...
 def set_overdraft_limit(nbytes: int, /) -> None: ...

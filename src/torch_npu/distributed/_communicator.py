@@ -176,5 +176,5 @@ class Communicator:
         where = f"rank {self._rank} of {self._size} in group {self._name!r}"
         message = f"hccl {name} failed on {where}: {error}"
         if isinstance(error, agreement.Disagreement):
-            return rules.refusal(message, error=dist.DistBackendError)
+            return rules.deferred(message, error=dist.DistBackendError)
         return dist.DistBackendError(message)

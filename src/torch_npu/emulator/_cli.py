@@ -72,10 +72,7 @@ def _run_check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> 
                 message = message.replace(name, "--" + name.rpartition("_")[2].lower(), 1)
         parser.error(printable(message))
 
-    if file := options.json:  # find out before a long run, not after it
-        if file.exists() and program[0] == "--" and file.samefile(program[1]):
-            parser.error("--json names the script itself")
-        writable = os.access(file if file.exists() else file.parent, os.W_OK)
-        if file.is_dir() or not writable:
-            parser.error(f"cannot write the file {str(file)!r}")
-    return _check.check(program, file)
+    # Find out before a long run, not after it.
+    if options.json and (problem := _check.objection(options.json, program)):
+        parser.error(f"--json {printable(problem)}")
+    return _check.check(program, options.json)

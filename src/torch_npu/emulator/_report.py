@@ -46,6 +46,10 @@ def table(findings: Sequence[Finding]) -> str:
     return "\n".join([heading, *entries])
 
 
-def headline(chip: str, findings: Sequence[Finding]) -> str:
+def headline(chip: str, findings: Sequence[Finding], ending: str = "") -> str:
+    """`ending` is what the program did, if it did not finish."""
     count = len(findings)
-    return f"npu-emulator check: {count or 'no'} finding{'' if count == 1 else 's'} for {chip}"
+    found = f"{count or 'no'} finding{'' if count == 1 else 's'} for {chip}"
+    if ending and not count:
+        return f"npu-emulator check: the program {ending} before anything was found for {chip}"
+    return f"npu-emulator check: {found}" + (f", and the program {ending}" if ending else "")

@@ -1,39 +1,16 @@
 """The command line. A run that starts the device is slow, so each one shows several things."""
 
-import json
-import os
-import subprocess
 import sys
-import textwrap
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+from emulator.check.commands import COMMAND, document, rows
 from torch_npu._kernels import cpu
 from torch_npu.emulator import _warm_up
 
-COMMAND = [sys.executable, "-m", "_npu_emulator_command"]
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(*arguments, script="", name="program.py", command=COMMAND, **variables):
-        (tmp_path / name).write_text(textwrap.dedent(script).lstrip("\n"))
-        environment = os.environ | {key: str(value) for key, value in variables.items()}
-        return subprocess.run(
-            [*command, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True,
-            timeout=600,
-        )  # fmt: skip
-
-    return run
-
-
-def rows(path):
-    findings = json.loads(path.read_text())["findings"]
-    return [(f["kind"], f["op"], Path(f["file"]).name, f["line"], f["count"]) for f in findings]
 
 
 def test_one_run_lists_everything_most_serious_first(run, tmp_path):
@@ -51,15 +28,15 @@ def test_one_run_lists_everything_most_serious_first(run, tmp_path):
     options = ["--chip", "310p", "--memory", "20MiB", "--json", "out.json"]
     done = run("check", *options, name, "--json", "-m", script=script, name=name)
     assert (done.returncode, done.stdout) == (1, "the end\n"), done.stderr
-    document = json.loads((tmp_path / "out.json").read_text())
-    assert document["chip"] == "Ascend310P3"
-    assert list(document["findings"][0]) == ["kind", "op", "file", "line", "count", "message"]
+    report = document(tmp_path / "out.json")
+    assert (report["chip"], report["status"]) == ("Ascend310P3", "finished")
+    assert list(report["findings"][0]) == ["kind", "op", "file", "line", "count", "message"]
     assert rows(tmp_path / "out.json") == [
         ("dtype", "aten::to", name, 7, 1),
         ("memory", "aten::zeros", name, 6, 1),
         ("fallback", "aten::lgamma", name, 4, 3),
     ]
-    assert "It has 20 MiB, and the peak is 58 MiB" in document["findings"][1]["message"]
+    assert "It has 20 MiB, and the peak is 58 MiB" in report["findings"][1]["message"]
     assert "\x1b" not in done.stderr and r"a\x1b[2J.py:4" in done.stderr
     assert "CAUTION" not in done.stderr
 
@@ -93,8 +70,42 @@ def test_the_chips_error_in_a_child_process_is_a_finding(run, tmp_path):
 
 
 @pytest.mark.parametrize("script", ["raise KeyError", "exit(1)", "def"])
-def test_a_program_that_fails_for_another_reason(run, script):
-    assert run("check", "program.py", script=script).returncode == 2
+def test_a_program_that_fails_for_another_reason(run, tmp_path, script):
+    done = run("check", "--json", "out.json", "program.py", script=script)
+    assert done.returncode == 2 and "no findings" not in done.stderr
+    assert "npu-emulator check: the program failed with status 1 before" in done.stderr
+    report = document(tmp_path / "out.json")
+    assert (report["findings"], report["status"], report["program_exit_status"]) == (
+        [],
+        "failed",
+        1,
+    )
+
+
+def test_the_program_carries_on_past_what_a_310p_lacks(run, tmp_path):
+    script = """
+        import torch, torch_npu
+        x, weight = torch.full((2, 8), 3.0).npu(), torch.ones(8).npu()
+        print(torch_npu.npu_gemma_rms_norm(x, weight)[0].mean().round().item())
+    """
+    done = run("check", "--chip", "310P", "--json", "out.json", "program.py", script=script)
+    assert (done.returncode, done.stdout) == (1, "2.0\n") and "not on Ascend310P3" in done.stderr
+    assert rows(tmp_path / "out.json") == [
+        ("constraint", "npu::npu_gemma_rms_norm", "program.py", 3, 1)
+    ]
+
+
+def test_a_fused_optimizer_on_bfloat16_is_a_finding_and_steps(run, tmp_path):
+    script = """
+        import torch, torch_npu
+        weight = torch.ones(4, dtype=torch.bfloat16, device="npu", requires_grad=True)
+        weight.sum().backward()
+        torch_npu.optim.NpuFusedAdamW([weight], lr=0.5, weight_decay=0).step()
+        print([round(value, 1) for value in weight.tolist()])
+    """
+    done = run("check", "--json", "out.json", "program.py", script=script)
+    assert (done.returncode, done.stdout) == (1, f"{[0.5] * 4}\n"), done.stderr
+    assert rows(tmp_path / "out.json") == [("constraint", "NpuFusedAdamW", "program.py", 4, 1)]
 
 
 @pytest.mark.parametrize(
@@ -205,14 +216,21 @@ def test_the_plugin_does_nothing_unless_asked(run):
 
 def test_the_plugin_sets_the_chip_and_fails_tests_with_findings(run):
     script = """
-        import torch, torch_npu
+        import pytest, threading, torch, torch_npu
         def test_slow():
             torch.ones(2).npu().lgamma()
+        def refused():
+            torch.ones(2).npu() + torch.ones(2)
+        def test_thread():
+            (thread := threading.Thread(target=refused)).start()
+            thread.join()
+        def test_expected():
+            pytest.raises(RuntimeError, refused)
         def test_grid(npu_dtype, npu_format):
             assert torch.npu.get_device_name() == "Ascend310P3"
             x = torch_npu.npu_format_cast(torch.ones(2, 3, 4, 5, dtype=npu_dtype).npu(), npu_format)
             assert x.cpu().sum() == 120
     """
     output = plugin_run(run, "--npu-chip", "310P", "--npu-check", script=script).stdout
-    assert "1 failed, 8 passed, 4 skipped" in output, output
-    assert "aten::lgamma  program.py:3" in output
+    assert "2 failed, 9 passed, 4 skipped" in output, output
+    assert "aten::lgamma  program.py:3" in output and "aten::add  program.py:5" in output

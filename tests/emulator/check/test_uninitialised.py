@@ -1,12 +1,13 @@
 import pytest
 import torch
 
+import chips
 import torch_npu
-from emulator.check.watching import assert_clean, findings_of, only_finding
+from emulator.check.planted import FAULTY, SOUND, empty, half_filled
+from emulator.check.watching import assert_clean, findings_of, garbage_found, only_finding
 
-
-def empty(*shape, dtype=torch.float32):
-    return torch.empty(*shape, dtype=dtype, device="npu")
+# The core passes on an error in the check itself as an unraisable one.
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 
 def ones(*shape):
@@ -113,3 +114,57 @@ def test_trials_leave_the_program_alone():
     norm = torch.nn.BatchNorm1d(2).npu()
     findings_of(lambda: norm(torch.cat([ones(2, 1), empty(2, 1)], 1)))
     assert norm.running_mean[0].item() == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_planted_use_is_found(name):
+    [finding] = garbage_found(FAULTY[name])
+    assert finding.file.endswith(("planted.py", "watching.py"))
+    assert "planted.py:" in finding.message.partition("left uninitialised")[0]
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_program_raises_no_alarm(name):
+    assert not garbage_found(SOUND[name])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_program_gives_the_same_without_a_check_and_with_nan_for_garbage(name):
+    """So it is sound indeed, and trials change no result and no random number."""
+
+    def run():
+        torch.manual_seed(1)
+        result = SOUND[name]()
+        values = result.cpu().tolist() if isinstance(result, torch.Tensor) else result
+        results.append([values, torch.rand(2).tolist(), torch.rand(2, device="npu").tolist()])
+
+    results = []
+    findings_of(run)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        run()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert results[0] == results[1]
+
+
+def test_formats_that_a_310p_chooses_itself():
+    def program(rows):
+        images, weight = half_filled(4, 3, 4, 4, dtype=torch.half), ones(2, 3, 3, 3).half()
+        return torch.conv2d(torch_npu.npu_format_cast(images, 3), weight).relu()[:rows]
+
+    with chips.chip("Ascend310P3"):
+        assert garbage_found(program, 3) and not garbage_found(program, 2)
+
+
+def test_zeros_that_a_compiled_kernel_writes():
+    """They are what the program's garbage is, so no comparison could show the write."""
+
+    @torch.compile
+    def work(x, out):
+        out.copy_(x.long() * 0)
+        return x < 0
+
+    work(ones(4), empty(4, dtype=torch.int64))
+    assert_clean(lambda: (work(ones(4), out := empty(4, dtype=torch.int64)).cpu(), out.cpu()))

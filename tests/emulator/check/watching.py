@@ -2,6 +2,8 @@
 
 import inspect
 
+import torch
+
 from torch_npu.emulator.check._findings import merged
 from torch_npu.emulator.check._session import Session
 
@@ -35,3 +37,13 @@ def only_finding(program, kind, op, *args):
 def assert_clean(program, *args):
     findings = findings_of(program, *args)
     assert not findings, findings
+
+
+def garbage_found(program, *args):
+    """The findings of uninitialised memory, once the program's result has gone to the host."""
+
+    def run():
+        if isinstance(result := program(*args), torch.Tensor):
+            result.cpu()
+
+    return [finding for finding in findings_of(run) if finding.kind == "uninitialised"]

@@ -159,6 +159,7 @@ void bind_storage(py::module_& m) {
     const auto& storage = npu_storage(tensor);
     auto* block = block_of(storage.data_ptr());
     int64_t nbytes = block ? block->nbytes : storage.nbytes();
+    note_bypass(storage.data_ptr());
     auto bytes = engine.borrow(storage.mutable_data(), {nbytes}, {1}, at::kByte, tensor.get_device());
     auto& data = bytes.storage().mutable_data_ptr();
     data = share(storage, data.device());
@@ -240,6 +241,7 @@ void bind_operators(py::module_& m) {
   });
   m.def("engine_alias", [](const at::Tensor& tensor) {
     TORCH_CHECK(!layout_of(npu_storage(tensor)), "A private-format tensor has no zero-copy alias.");
+    note_bypass(tensor.storage().data_ptr());
     return Aliases(tensor.get_device()).open(tensor, Aliases::kWrite);
   });
   m.def("adopt", [](const at::Tensor& tensor, int device) {

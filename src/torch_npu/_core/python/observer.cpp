@@ -5,6 +5,8 @@
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include "bridge/dispatch.h"
 #include "python/bindings.h"
 #include "runtime/allocator.h"
@@ -27,9 +29,11 @@ struct Operator {
 
 struct Thread {
   const Operator *current = nullptr, *outermost = nullptr;  // the observed calls in progress
+  int depth = 0;                                            // how many those are
   uint64_t calls = 0;                                       // outermost ones so far
   std::unordered_map<c10::OperatorName, const Operator*> operators;
   bool in_python = false;
+  bool was_refused = false;  // and has not carried on since
 };
 
 thread_local Thread thread;
@@ -141,6 +145,14 @@ py::object to_python(const c10::IValue& value) {
   if (value.isInt()) return py::int_(value.toInt());
   if (value.isBool()) return py::bool_(value.toBool());
   if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isComplexDouble()) {
+    auto number = value.toComplexDouble();
+    return py::reinterpret_steal<py::object>(PyComplex_FromDoubles(number.real(), number.imag()));
+  }
+  if (value.isCustomClass() && value.toObjectRef().name().ends_with("c10d.ProcessGroup")) {
+    auto group = value.toCustomClass<c10d::ProcessGroup>();
+    return py::make_tuple(group->getRank(), group->getSize());
+  }
   if (value.isString()) return py::str(value.toStringRef());
   if (value.isDevice()) return py::cast(value.toDevice());
   if (!value.isList()) return py::none();
@@ -192,8 +204,11 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& record) {
   auto id = record.operator_name();  // an autograd.Function has none
   const auto* op = id && !survey.has_wrapper ? operator_named(*id) : nullptr;
   if (!op) return {};
+  if (thread.was_refused && !thread.current) {
+    in_python([] { thread.was_refused = !session.attr("carries_on")().cast<bool>(); });
+  }
   auto call = std::make_unique<Call>();
-  thread.current = op;
+  thread.current = op, ++thread.depth;
   if (!call->outer) thread.outermost = op, ++thread.calls;
   if (op->level == Level::kView || (op->level == Level::kComposite && call->outer)) return call;
 
@@ -230,12 +245,32 @@ void after(const at::RecordFunction& record, at::ObserverContext* context) {
   if (call->tick && !failed && op.makes_values && !follows_streams) {
     for (const auto& output : record.outputs()) note_use(output, op, call->tick, true);
   }
-  thread.current = call->outer;
+  thread.current = call->outer, --thread.depth;
 }
 
 struct SessionListener final : Listener {
   void ordered(const char* action, void* event, c10::DeviceIndex device, c10::StreamId id) override {
     in_python([&] { session.attr("ordered")(action, uintptr_t(event), int(device), id); });
+  }
+
+  // A kernel fills what it allocates. `resize_` and `set_` are views, and fill nothing.
+  void allocated(const at::DataPtr& data, size_t kept) override {
+    auto* block = block_of(data);
+    bool by_program = !thread.current || (thread.current->level == Level::kView && thread.depth == 1);
+    if (!block || !block->nbytes || !by_program || !at::isRecordFunctionEnabled()) return;
+    in_python([&] {
+      EngineScope scope(block->device);
+      auto bytes = engine.borrow(data.get(), {int64_t(block->nbytes)}, {1}, at::kByte, block->device);
+      py::object line = session.attr("allocated")(bytes);
+      if (line.is_none()) return;
+      block->notes.fresh = {std::min(kept, block->nbytes), line.cast<int>()};
+      block->notes.may_hold_garbage = true;
+    });
+  }
+
+  void bypassed(const at::DataPtr& data) override {
+    if (thread.in_python || (thread.current && thread.current->level == Level::kKernel)) return;
+    if (auto* block = block_of(data)) block->notes.bypassed = true;
   }
 };
 
@@ -266,8 +301,19 @@ void npu::bind_observer(py::module_& m) {
   m.def("next_tick", [] { return ++ticks; });
   m.def("follow_streams", [] { follows_streams = true; });
   m.def("follow_garbage", [](const at::Tensor& tensor, bool follow) {
-    if (auto* block = block_in(tensor)) block->notes.may_hold_garbage = follow;
+    if (auto* block = block_in(tensor)) {
+      block->notes.may_hold_garbage = follow, block->notes.bypassed = false, block->notes.fresh = {};
+    }
   });
+  m.def("garbage_notes", [](const at::Tensor& tensor) -> py::object {
+    auto* block = block_in(tensor);
+    if (!block || !block->notes.may_hold_garbage) return py::none();
+    return py::make_tuple(block->notes.bypassed, block->notes.fresh);
+  });
+  m.def("note_bypass", [](const at::Tensor& tensor) {
+    if (block_in(tensor)) note_bypass(tensor.storage().data_ptr());
+  });
+  m.def("note_refusal", [] { thread.was_refused = true; });
   m.def("noted_uses", [](const at::Tensor& tensor) {
     py::list uses;
     auto* block = block_in(tensor);

@@ -51,7 +51,9 @@ void copy_bytes(void* to, const void* from, size_t nbytes, c10::DeviceIndex devi
 struct Allocator final : c10::DeviceAllocator {
   using Stat = c10::CachingAllocator::Stat;
 
-  at::DataPtr allocate(size_t nbytes) override { return allocate_on(nbytes, resolve_device(-1)); }
+  at::DataPtr allocate(size_t nbytes) override {
+    return noted_as_fresh(allocate_on(nbytes, resolve_device(-1)));
+  }
   void copy_data(void* to, const void* from, size_t nbytes) const override {
     copy_bytes(to, from, nbytes, resolve_device(-1));
   }
@@ -129,7 +131,7 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   auto* capture = graphs::current_capture();
   if (capture && capture->move(storage, [&] { resize_storage(storage, nbytes); })) return;
   auto device = storage.device().index();
-  auto data = allocate_on(nbytes, device);
+  auto data = noted_as_fresh(allocate_on(nbytes, device), storage.nbytes());
   if (size_t kept = std::min(nbytes, storage.nbytes())) {
     copy_bytes(data.get(), storage.data(), kept, device);
   }

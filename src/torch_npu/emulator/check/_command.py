@@ -6,67 +6,107 @@ import fcntl
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torch_npu._chips.settings import CHECK_FOLDER_VARIABLE, settings
-from torch_npu.emulator import _report
+from torch_npu.emulator import _outputs, _report
 from torch_npu.emulator.check._findings import Finding, merged
+from torch_npu.emulator.check._processes import GRACE, Supervisor
 
 CLEAN, FINDINGS, FAILED = 0, 1, 2
-_GRACE = 5  # seconds that a failed rank gives the others, which may be waiting for it for ever
+
+
+class Exit(NamedTuple):
+    status: int  # the program's, or the negated signal that ended it
+    interruption: int  # the signal that this command got, or 0
 
 
 def check(program: list[str], json_file: Path | None) -> int:
-    if shared := _folder_of_all_ranks():
-        return _check_as_rank(program, json_file, shared)
-    with tempfile.TemporaryDirectory(prefix="npu-emulator-", ignore_cleanup_errors=True) as folder:
-        return _conclude(Path(folder), _run(program, Path(folder)), json_file)
+    with Supervisor() as supervisor:
+        if shared := _folder_of_all_ranks():
+            return _check_as_rank(supervisor, program, json_file, shared)
+        with tempfile.TemporaryDirectory(
+            prefix="npu-emulator-", ignore_cleanup_errors=True
+        ) as name:
+            return _conclude(Path(name), _run(supervisor, program, Path(name)), json_file)
 
 
-def _run(program: list[str], folder: Path) -> int:
+def objection(json_file: Path, arguments: Sequence[str] = ()) -> str:
+    """Why the report may not go to this file, or nothing."""
+
+    def is_report(text: bytes) -> bool:
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError):
+            return False
+        return isinstance(document, dict) and {"chip", "findings"} <= document.keys()
+
+    return _outputs.objection(json_file, arguments, is_report)
+
+
+def _run(supervisor: Supervisor, program: list[str], folder: Path) -> Exit:
     environment = os.environ | {CHECK_FOLDER_VARIABLE: str(folder)}
-    child = subprocess.Popen([sys.executable, *program], env=environment, close_fds=False)
-    # Outlive the program, to report on it. A terminal sends Ctrl-C to both of us.
-    previous = {
-        signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
-    }
-    try:
-        return child.wait()
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    return Exit(supervisor.run([sys.executable, *program], environment), supervisor.signal)
 
 
-def _conclude(folder: Path, status: int, json_file: Path | None) -> int:
+def _conclude(folder: Path, ending: Exit, json_file: Path | None) -> int:
     records = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
     findings = merged(Finding(**fields) for record in records for fields in record["findings"])
     peak = max((record["peak_memory"] for record in records), default=0)
-    failed = status != 0 and not any(record["stopped_by_finding"] for record in records)
+    stopped = bool(findings) and any(record["stopped_by_finding"] for record in records)
+    status, how = _status(ending, stopped)
+    failed = ending.status != 0 and status != "stopped"
 
     chip = settings().chip.title
-    parts = [_report.headline(chip, findings)]
+    parts = [_report.headline(chip, findings, how)]
     if findings:
         parts.append(_report.table(findings))
     if peak:
         parts.append(f"Peak memory: {_report.size(peak)} of {_report.size(settings().memory)}.")
-    elif not (findings or status):
+    elif not (findings or how):
         parts.append("The program put nothing on an npu, so nothing was checked.")
-    if status:
-        ending = f"status {status}" if status > 0 else f"signal {-status}"
-        how = f"failed with {ending}" if failed else "could not carry on past a finding"
+    if how:
         parts.append(f"The program {how}, so the rest of it is unchecked.")
-    print("\n" + "\n\n".join(parts), file=sys.stderr)
+    _say("\n" + "\n\n".join(parts))
 
+    if json_file and (problem := objection(json_file)):  # the program may have made it
+        _say(f"npu-emulator: --json {_report.printable(problem)}.")
+        return FAILED
     if json_file:
-        document = {"chip": chip, "findings": [dataclasses.asdict(f) for f in findings]}
+        document = {
+            "chip": chip,
+            "findings": [dataclasses.asdict(finding) for finding in findings],
+            "status": status,
+            "program_exit_status": ending.status,
+        }
         json_file.write_text(json.dumps(document, indent=2) + "\n")
     return FAILED if failed else FINDINGS if findings else CLEAN
+
+
+def _status(ending: Exit, stopped_by_finding: bool) -> tuple[str, str]:
+    """The word for the JSON, and what the program did if it did not finish."""
+    if ending.interruption:
+        return "interrupted", f"was interrupted by {signal.Signals(ending.interruption).name}"
+    if not ending.status:
+        return "finished", ""
+    if stopped_by_finding:
+        return "stopped", "could not carry on past a finding"
+    cause = f"status {ending.status}" if ending.status > 0 else f"signal {-ending.status}"
+    return "failed", f"failed with {cause}"
+
+
+def _say(text: str) -> None:
+    """After SIGHUP the terminal may be gone. Nothing stays in a buffer, to fail again at exit."""
+    with (
+        contextlib.suppress(OSError),
+        open(2, "w", errors="backslashreplace", closefd=False) as out,
+    ):
+        print(text, file=out)
 
 
 def _folder_of_all_ranks() -> Path | None:
@@ -79,19 +119,24 @@ def _folder_of_all_ranks() -> Path | None:
     return folder
 
 
-def _check_as_rank(program: list[str], json_file: Path | None, folder: Path) -> int:
+def _check_as_rank(
+    supervisor: Supervisor, program: list[str], json_file: Path | None, folder: Path
+) -> int:
     """No rank leaves before one has reported for all, since torchrun would then stop the rest."""
-    status = _run(program, folder)
+    ours = _run(supervisor, program, folder)
     with _locked(folder):
-        (folder / f"{os.environ['LOCAL_RANK']}.status").write_text(str(status))
+        (folder / f"{os.environ['LOCAL_RANK']}.status").write_text(json.dumps(ours))
     verdict, ranks = folder / "verdict", int(os.environ["LOCAL_WORLD_SIZE"])
-    deadline = time.monotonic() + _GRACE
+    deadline = float("inf")
     while True:
+        if ours.status or supervisor.signal:  # the others may be waiting for this rank for ever
+            deadline = min(deadline, time.monotonic() + GRACE)
         with _locked(folder):
-            statuses = [int(path.read_text()) for path in folder.glob("*.status")]
-            over = len(statuses) == ranks or (status and time.monotonic() > deadline)
-            if over and not verdict.exists():
-                verdict.write_text(str(_conclude(folder, max(statuses, key=abs), json_file)))
+            exits = [Exit(*json.loads(path.read_text())) for path in folder.glob("*.status")]
+            if (len(exits) == ranks or time.monotonic() > deadline) and not verdict.exists():
+                status = max((each.status for each in exits), key=abs)
+                interruption = max(supervisor.signal, *(each.interruption for each in exits))
+                verdict.write_text(str(_conclude(folder, Exit(status, interruption), json_file)))
             if verdict.exists():
                 return int(verdict.read_text())
         time.sleep(0.05)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_npu._chips import operator_tables as tables
 from torch_npu._ops.bridge import family
+from torch_npu._ops.define import twins
 from torch_npu._ops.define.registry import OPERATORS
 from torch_npu._ops.library import DEVICE_KEY
 
@@ -28,12 +29,29 @@ _READS_NO_VALUES = re.compile(
     r"|record_stream|result_type|_fused_sdp_choice"
 )
 _MOVES_VALUES = {"_to_copy", "copy", "clone", "item", "_local_scalar_dense", "type_as"}
-_OVERWRITES_SELF = {"copy", "fill", "zero", "_foreach_copy", "_foreach_zero"}
-_LEAVES_UNINITIALISED = {"empty", "empty_like", "new_empty"}
+_OVERWRITES_SELF = {
+    *("copy", "fill", "zero", "_foreach_copy", "_foreach_zero"),
+    *(
+        "bernoulli",
+        "cauchy",
+        "exponential",
+        "geometric",
+        "log_normal",
+        "normal",
+        "random",
+        "uniform",
+    ),
+}
+_LEAVES_UNINITIALISED = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    "npu::empty_with_format",
+}
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # in training only
+_COMMUNICATING = "torch_npu._ops.npu.parallel."
 
 
 class Level(enum.IntEnum):
-    """How far the core looks into a call. observer.h has the same numbers."""
+    """How far the core looks into a call. observer.cpp has the same numbers."""
 
     VIEW = 0  # touches no values
     KERNEL = 1  # one piece of work on the chip, whatever we call inside it
@@ -55,7 +73,11 @@ class Operator:
         packet = getattr(getattr(torch.ops, namespace), short)
         self.overload = getattr(packet, overload_name or "default")
         self.fused = OPERATORS.get(qualified)
-        self.arguments = self.overload._schema.arguments
+        self.short_name = short
+        # The twin declares the writes that the vendor's schema leaves out.
+        twin = self.fused and OPERATORS.get(f"{twins.NAMESPACE}::{self.fused.full_name}")
+        self.arguments = (twin or self).overload._schema.arguments
+        self.has_results = bool(self.overload._schema.returns)
         self.names = [argument.name for argument in self.arguments]
 
         key, tags = qualified.removeprefix("aten::"), self.overload.tags
@@ -63,7 +85,8 @@ class Operator:
         self.is_aten = namespace == "aten"
         self.is_collective = namespace == "c10d"
         self.is_random = torch.Tag.nondeterministic_seeded in tags
-        self.is_pointwise = torch.Tag.pointwise in tags
+        is_pointwise = torch.Tag.pointwise in tags or self.family.startswith("_foreach")
+        self.updates_every_element = is_pointwise and self.family != "masked_fill"
         self.sizes_depend_on_values = torch.Tag.dynamic_output_shape in tags
         self.leaves_uninitialised = self.family in _LEAVES_UNINITIALISED
         self.refuses_private_formats = key in _BASE_FORMATS_ONLY
@@ -73,8 +96,18 @@ class Operator:
         may_view = any(alias and not alias.is_write for alias in aliases)
         self.makes_values = not self.family.startswith(("empty", "new_empty"))
         self.takes_masks = self.family in ("index", "index_put", "_index_put_impl")
+        self.sizes_follow_integers = self.family in ("repeat_interleave", "bincount", "one_hot")
         self.returns_numbers = torch.Tag.data_dependent_output in tags
         self.level = self._level(qualified, key, may_view)
+        # Another library's kernel for the CPU, which does its work out of our sight.
+        self.is_opaque = is_foreign(self.name) and not any(
+            torch._C._dispatch_has_kernel_for_dispatch_key(qualified, dispatch_key)
+            for dispatch_key in (
+                DEVICE_KEY,
+                "CompositeImplicitAutograd",
+                "CompositeExplicitAutograd",
+            )
+        )
         self.computes = (
             self.is_aten
             and self.reads_values
@@ -114,8 +147,8 @@ class Operator:
     def _access_to(self, argument: Any) -> tuple[bool, bool]:
         """Whether the argument is read, and whether it is written."""
         written = bool(argument.alias_info and argument.alias_info.is_write)
-        fills = self.family in _OVERWRITES_SELF or (self.is_random and self.is_aten)
-        overwritten = written and (argument.is_out or (fills and argument.name == "self"))
+        fills = self.family in _OVERWRITES_SELF and argument.name == "self"
+        overwritten = written and (argument.is_out or fills)
         return self.reads_values and not overwritten, written
 
     def operands(self, values: Sequence[Any]) -> list[Operand]:
@@ -127,6 +160,29 @@ class Operator:
             elif type(value) is list:
                 found += (Operand(tensor, read, written) for tensor in tensors_in(value))
         return found
+
+    def changeable(self, values: Sequence[Any]) -> list[Tensor]:
+        """The tensors that a call may write to, whether or not the schema says so."""
+        arguments = zip(values, self.names, self.access, strict=True)
+        return list(
+            tensors_in(
+                [v for v, name, (_, written) in arguments if written or name in _UNDECLARED_WRITES]
+            )
+        )
+
+    def can_repeat(self, values: Sequence[Any]) -> bool:
+        """Not if other ranks take part, nor if the core hid a tensor, such as a sparse one."""
+        if self.fused and self.fused.function.__module__.startswith(_COMMUNICATING):
+            return False
+        pairs = zip(values, self.arguments, strict=True)
+        return not any(
+            value is None and str(argument.type) == "Tensor" for value, argument in pairs
+        )
+
+
+def is_foreign(name: str) -> bool:
+    """Whether an operator is the program's or another library's."""
+    return name.partition("::")[0] not in ("aten", "c10d", "npu", "atb", twins.NAMESPACE)
 
 
 def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:

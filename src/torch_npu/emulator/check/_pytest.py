@@ -1,11 +1,13 @@
 """What `pytest --npu-check` adds: a test fails if it has findings."""
 
+import threading
 from collections.abc import Generator
 
 import pytest
 
 from torch_npu._chips.settings import settings
 from torch_npu.emulator import _report
+from torch_npu.emulator.check._endings import watch_threads
 from torch_npu.emulator.check._findings import merged
 from torch_npu.emulator.check._session import Session
 
@@ -22,6 +24,15 @@ class CheckEachTest:
 
     def pytest_collection_finish(self) -> None:
         self._session.forget_findings()  # no test is to blame for what importing does
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        """A refusal that ends another thread would fail no test."""
+        previous = watch_threads(self._session.ended_by)
+        try:
+            return (yield)
+        finally:
+            threading.excepthook = previous
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:

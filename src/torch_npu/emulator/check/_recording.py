@@ -2,9 +2,9 @@
 
 import atexit
 import dataclasses
-import functools
 import json
 import multiprocessing.process
+import multiprocessing.util
 import os
 import sys
 import tempfile
@@ -14,6 +14,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from torch_npu.emulator.check._endings import watch_threads
 from torch_npu.emulator.check._session import Session
 
 
@@ -29,7 +30,6 @@ class Recorder:
         self._file = self._folder / f"{uuid.uuid4().hex}.json"
         self._lock = threading.RLock()
         self._saved_at = 0.0
-        self._stopped_by_finding = False
         self.session.forget_findings()
 
     def _found(self, is_new: bool) -> None:
@@ -41,7 +41,7 @@ class Recorder:
             record = {
                 "findings": [dataclasses.asdict(finding) for finding in self.session.findings()],
                 "peak_memory": self.session.peak_memory(),
-                "stopped_by_finding": self._stopped_by_finding,
+                "stopped_by_finding": self.session.stopped_by_finding(),
             }
             self._saved_at = time.monotonic()
             try:
@@ -53,32 +53,44 @@ class Recorder:
             os.replace(draft, self._file)
 
     def ended_by(self, error: BaseException | None) -> None:
-        if isinstance(error, SystemExit):  # as from a handler that prints the error and exits
-            error = error.__context__ if error.code else None
-        while error is not None and not self._stopped_by_finding:
-            self._stopped_by_finding = self.session.explain(error)
-            error = error.__cause__
+        self.session.ended_by(error)
         self.save()
 
     def install(self) -> None:
-        print_error, run = sys.excepthook, multiprocessing.process.BaseProcess.run
+        """The program may replace any hook. Each only tells why a thread ended, as a last word."""
+        print_error = sys.excepthook
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
             print_error(kind, error, trace)
             self.ended_by(error)
 
-        @functools.wraps(run)
-        def run_process(process: Any) -> None:  # its errors reach no hook, and it may skip atexit
-            try:
-                run(process)
-            except BaseException as error:
-                self.ended_by(error)
-                raise
-            self.save()
-
         sys.excepthook = excepthook
-        multiprocessing.process.BaseProcess.run = run_process  # type: ignore[method-assign, assignment]
+        watch_threads(self.ended_by)
+        self._watch_processes()
         os.register_at_fork(after_in_child=self._begin)
-        atexit.register(self.save)
+        atexit.register(lambda: self.ended_by(getattr(sys, "last_value", None)))
         atexit.register(self.session.stop)
         self.session.start()
+
+    def _watch_processes(self) -> None:
+        """The errors of a `multiprocessing.Process` reach no hook, and it may skip atexit."""
+        base: Any = multiprocessing.process.BaseProcess
+        bootstrap = base._bootstrap
+
+        def watched_bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+            run = process.run  # a subclass has its own
+
+            def watched_run() -> None:
+                try:
+                    run()
+                except BaseException as error:
+                    self.ended_by(error)
+                    raise
+                self.save()
+
+            process.run = watched_run
+            return bootstrap(process, *args, **kwargs)
+
+        base._bootstrap = watched_bootstrap
+        if multiprocessing.parent_process():  # this one is running already
+            multiprocessing.util.Finalize(None, self.save, exitpriority=0)

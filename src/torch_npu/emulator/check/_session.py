@@ -21,10 +21,18 @@ from torch_npu._formats.storage import describe
 from torch_npu._ops.library import never_traced
 from torch_npu.emulator._report import short_path, size
 from torch_npu.emulator.check import _sites
+from torch_npu.emulator.check._endings import Endings
 from torch_npu.emulator.check._findings import KINDS, Finding, Site, new_finding
-from torch_npu.emulator.check._operators import Level, Operand, Operator, on_npu, tensors_in
+from torch_npu.emulator.check._operators import (
+    Level,
+    Operand,
+    Operator,
+    is_foreign,
+    on_npu,
+    tensors_in,
+)
 from torch_npu.emulator.check._streams import Stream, Streams, Use
-from torch_npu.emulator.check._uninitialised import Trial, Uninitialised
+from torch_npu.emulator.check._uninitialised import Reading, Uninitialised
 
 _HIGHEST_RANK = 8
 _PROBLEMS = {
@@ -41,7 +49,7 @@ class Call:
     values: list[Any]
     operands: list[Operand]
     streams: dict[int, Stream] | None = None
-    trial: Trial | None = None
+    reading: Reading | None = None
 
 
 class _Thread(threading.local):
@@ -76,6 +84,9 @@ class Session:
         self._sites = _sites.Sites()
         self._streams = Streams(len(self._devices))
         self._uninitialised = Uninitialised()
+        self._endings = Endings(lambda: on_finding(True))
+        self._last_collective = "-", _sites.UNKNOWN, threading.main_thread()
+        self._deferred: list[tuple[rules.Refusal, str, Site]] = []
 
     def start(self) -> None:
         for device in self._devices:
@@ -90,10 +101,29 @@ class Session:
         native.set_overdraft_limit(0)
 
     def findings(self) -> list[Finding]:
-        return [*self._findings.values(), *self._overflows.values()]
+        deferred = (_where_raised(*entry) for entry in self._deferred)
+        return [*self._findings.values(), *self._overflows.values(), *deferred]
 
     def forget_findings(self) -> None:
-        self._findings, self._overflows = {}, {}
+        self._findings, self._overflows, self._deferred = {}, {}, []
+        self._endings.forget()
+
+    def stopped_by_finding(self) -> bool:
+        """Whether some thread has not got past a finding."""
+        return self._endings.any_stopped()
+
+    def ended_by(self, error: BaseException | None) -> None:
+        """This thread ends with an error, or with None."""
+        if isinstance(error, SystemExit) or error is None:  # it may have dealt with a refusal
+            return
+        chain: list[BaseException] = []
+        while error is not None and error not in chain:
+            chain.append(error)
+            error = error.__cause__ or error.__context__
+        if any(map(self.explain, chain)):
+            self._endings.refused()
+        else:
+            self._endings.unrelated()
 
     def peak_memory(self) -> int:
         return max(map(self._peak_of, self._devices), default=0)
@@ -116,7 +146,9 @@ class Session:
                 return True
         if not isinstance(error, rules.Refusal):
             return isinstance(error, torch.OutOfMemoryError) and self._ran_out_of_memory
-        if not error.reported:  # it was made in another thread
+        is_known = error.reported and self._counts_errors
+        if not is_known and not any(error is other for other, *_ in self._deferred):
+            error.reported = True
             self._thread.refreshed()
             self._report(error.kind, op, site, str(error))
         return True
@@ -133,19 +165,22 @@ class Session:
         tensors = [operand for operand in call.operands if on_npu(operand.tensor)]
         if tensors and rules.binding():
             self._check_limits(call, [operand.tensor for operand in tensors])
+        if op.is_collective:
+            self._last_collective = op.name, call.site, threading.current_thread()
         if op.level is Level.KERNEL and tensors:
             call.streams = self._streams.launch({t.tensor.get_device() for t in tensors})
             for tensor, read, written in tensors:
                 if read or written:
                     self._use(call, tensor, written)
-            if self._uninitialised.shadows:
-                call.trial = self._uninitialised.before(op, values, tensors)
+        if op.level is Level.KERNEL or op.is_opaque:
+            call.reading = self._uninitialised.before(op, values, tensors)
         return call
 
     def after(self, call: Call, results: list[Any]) -> None:
         op = call.op
         if op.leaves_uninitialised:
-            if call.outermost and isinstance(results[0], Tensor) and on_npu(results[0]):
+            by_program = call.outermost or is_foreign(self._thread.refreshed().op)
+            if by_program and isinstance(results[0], Tensor) and on_npu(results[0]):
                 self._uninitialised.allocated(results[0], call.site)
             return
         if op.level is not Level.KERNEL:
@@ -159,13 +194,20 @@ class Session:
                 self._use(call, tensor, True)
         if call.streams and _host_waits(call, results):
             self._streams.finish(call.streams.values())
-        if call.trial or self._uninitialised.shadows:
-            self._follow_garbage(call, results)
+        self._follow_garbage(call, results)
+
+    def allocated(self, memory: Tensor) -> int | None:
+        return self._uninitialised.allocated_raw(memory, self._sites.current())
+
+    def carries_on(self) -> bool:
+        return self._endings.carries_on()
 
     def failed(self) -> None:
         thread = self._thread.refreshed()
         refused = any(KINDS[kind].effect == "fails" for kind, *_ in thread.reported)
         thread.failure = thread.op, self._sites.current(), refused
+        if refused:  # the error comes of carrying on
+            self._endings.refused()
 
     def broken(self, kind: str, message: str, op: str, raises: bool) -> None:
         if raises and not self._counts_errors:
@@ -175,6 +217,15 @@ class Session:
         self._ran_out_of_memory |= kind == "memory"
         current = self._current_op()
         self._report(kind, op or current, self._sites.current(), _PROBLEMS.get(kind, message))
+        if raises:
+            self._endings.refused()
+
+    def deferred(self, refusal: rules.Refusal) -> None:
+        if self._counts_errors:
+            op, site, thread = self._last_collective
+            self._deferred.append((refusal, op, site))
+            self._endings.refused(thread)
+            self._on_finding(True)
 
     def overdrawn(self, device: int) -> None:
         """One finding for each device, at the line that first needed too much."""
@@ -235,7 +286,7 @@ class Session:
             self._report("stream", call.op.name, call.site, _race(earlier, written))
 
     def _follow_garbage(self, call: Call, results: list[Any]) -> None:
-        origin = self._uninitialised.after(call.op, call.site, call.operands, results, call.trial)
+        origin = self._uninitialised.after(call.op, call.site, call.values, results, call.reading)
         if origin and origin.first_read:
             problem = (
                 f"This reads memory that {_at(origin.allocated)} left uninitialised, and the "
@@ -246,6 +297,14 @@ class Session:
 
 never_traced(Session.describe, Session.note_forward_call, Session.before, Session.after)
 never_traced(Session.failed, Session.broken, Session.overdrawn, Session.ordered)
+never_traced(Session.allocated, Session.carries_on)
+
+
+def _where_raised(refusal: rules.Refusal, op: str, site: Site) -> Finding:
+    """Until the program has been given the error, the latest collective takes the blame."""
+    if lines := list(traceback.walk_tb(refusal.__traceback__))[::-1]:
+        op, site = _function_called(lines), _sites.best_site(lines)
+    return new_finding(refusal.kind, op, site, str(refusal).removesuffix(".") + ".")
 
 
 def _is_gradient_scaler() -> bool:
