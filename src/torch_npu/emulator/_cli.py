@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch_npu._chips.settings import settings
 from torch_npu.emulator import _housekeeping
-from torch_npu.emulator._report import printable
+from torch_npu.emulator._text import printable
 from torch_npu.emulator.check import _command as _check
 
 _CHECK_USAGE = (

@@ -15,7 +15,7 @@ from torch_npu._build.cache import cache_folder
 from torch_npu._build.compiler import find_compiler
 from torch_npu._chips.cann import CANN_VERSION
 from torch_npu._chips.settings import settings
-from torch_npu.emulator._report import printable, size
+from torch_npu.emulator._text import printable, size
 
 _FOLDERS = ("core", "kernels")
 _ENTRY = re.compile(r"[0-9a-f]{24}\.(so|ptx)(\.lock|\.building-\w+)?")

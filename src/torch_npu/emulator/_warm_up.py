@@ -11,7 +11,7 @@ import torch_npu
 from torch_npu._build.cache import cache_folder
 from torch_npu._chips.settings import settings
 from torch_npu._formats.layouts import Format, ranks_held
-from torch_npu.emulator._report import printable
+from torch_npu.emulator._text import printable
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 _MATRIX, _IMAGES, _VOLUMES = (192, 160), (4, 32, 16, 16), (2, 32, 4, 8, 8)

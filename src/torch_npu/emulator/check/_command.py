@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch_npu._chips.settings import CHECK_FOLDER_VARIABLE, settings
-from torch_npu.emulator import _outputs, _report
+from torch_npu.emulator import _outputs
+from torch_npu.emulator._text import printable, size
+from torch_npu.emulator.check import _report
 from torch_npu.emulator.check._findings import Finding, merged
 from torch_npu.emulator.check._processes import GRACE, Supervisor
 
@@ -67,7 +69,7 @@ def _conclude(folder: Path, ending: Exit, json_file: Path | None) -> int:
     if findings:
         parts.append(_report.table(findings))
     if peak:
-        parts.append(f"Peak memory: {_report.size(peak)} of {_report.size(settings().memory)}.")
+        parts.append(f"Peak memory: {size(peak)} of {size(settings().memory)}.")
     elif not (findings or how):
         parts.append("The program put nothing on an npu, so nothing was checked.")
     if how:
@@ -75,7 +77,7 @@ def _conclude(folder: Path, ending: Exit, json_file: Path | None) -> int:
     _say("\n" + "\n\n".join(parts))
 
     if json_file and (problem := objection(json_file)):  # the program may have made it
-        _say(f"npu-emulator: --json {_report.printable(problem)}.")
+        _say(f"npu-emulator: --json {printable(problem)}.")
         return FAILED
     if json_file:
         document = {

@@ -6,7 +6,7 @@ from collections.abc import Generator
 import pytest
 
 from torch_npu._chips.settings import settings
-from torch_npu.emulator import _report
+from torch_npu.emulator.check import _report
 from torch_npu.emulator.check._endings import watch_threads
 from torch_npu.emulator.check._findings import merged
 from torch_npu.emulator.check._session import Session

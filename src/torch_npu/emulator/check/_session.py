@@ -19,7 +19,7 @@ from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._formats.storage import describe
 from torch_npu._ops.library import never_traced
-from torch_npu.emulator._report import short_path, size
+from torch_npu.emulator._text import short_path, size
 from torch_npu.emulator.check import _sites
 from torch_npu.emulator.check._endings import Endings
 from torch_npu.emulator.check._findings import KINDS, Finding, Site, new_finding

@@ -1,30 +1,13 @@
 """Lays out findings for a terminal. This module does not need torch."""
 
-import os
 import shutil
 import textwrap
 from collections.abc import Sequence
 
+from torch_npu.emulator._text import printable, short_path
 from torch_npu.emulator.check._findings import KINDS, Finding
 
 _HEADINGS = ("ON THE CHIP", "KIND", "OPERATOR", "WHERE", "COUNT")
-
-
-def printable(text: str) -> str:
-    """Paths and messages come from the user's program, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def size(nbytes: float) -> str:
-    unit = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**unit:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[unit]}"
-
-
-def short_path(file: str) -> str:
-    try:
-        return file.removeprefix(os.getcwd() + os.sep)
-    except FileNotFoundError:  # the working directory is gone
-        return file
 
 
 def table(findings: Sequence[Finding]) -> str:
