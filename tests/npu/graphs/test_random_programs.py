@@ -16,6 +16,15 @@ def captured(function, inputs, pool=None):
     return lambda: graph.replay() or results
 
 
+def behind_a_wait(function, inputs):
+    event = torch.npu.ExternalEvent()
+    event.wait()
+    try:
+        return function(*inputs)
+    finally:
+        event.record(torch.npu.Stream())
+
+
 def assert_follows_the_cpu(program, way, make_runner):
     """Twice on what the program has made of its inputs, and then on new ones."""
     expected_inputs = random_values(0)
@@ -39,6 +48,7 @@ def check_captured(seed, pool):
     program = Program(seed, length=24, compilable=False)
     assert_follows_the_cpu(program, "eager", lambda inputs: lambda: program.run(*inputs))
     assert_follows_the_cpu(program, "captured", lambda inputs: captured(program.run, inputs, pool))
+    assert_follows_the_cpu(program, "put off", lambda x: lambda: behind_a_wait(program.run, x))
 
 
 def check_compiled(seed):
