@@ -20,78 +20,94 @@ def make_graphed_callables(
     """Make functions or modules replay a graph in the forward pass, and one in the backward."""
     if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():
         raise RuntimeError("make_graphed_callables needs autocast with cache_enabled=False.")
-    options = num_warmup_iters, allow_unused_input, pool
-    if not isinstance(callables, tuple):
-        return _graphed(callables, sample_args, *options)
-    pairs = zip(callables, sample_args, strict=True)
-    return tuple(_graphed(function, args, *options) for function, args in pairs)
+    is_single = not isinstance(callables, tuple)
+    pairs = [(callables, sample_args)] if is_single else zip(callables, sample_args, strict=True)
+    passes = [_Passes(function, args, allow_unused_input) for function, args in pairs]
+    for each in passes:
+        each.warm_up(num_warmup_iters)
+    # In the order in which they will run, because graphs in one pool reuse each other's memory.
+    for each in passes:
+        each.capture_forward(pool)
+    for each in reversed(passes):
+        each.capture_backward(pool)
+    graphed = tuple(each.graphed() for each in passes)
+    return graphed[0] if is_single else graphed
 
 
-def _graphed(function: Any, args: Any, warmups: int, allow_unused: bool, pool: Pool | None) -> Any:
-    if not all(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(args)):
-        raise TypeError("The sample_args of make_graphed_callables may hold only tensors.")
-    if not isinstance(function, torch.nn.Module):
-        return _capture_passes(function, args, [], warmups, allow_unused, pool)
-    if function._forward_hooks or function._forward_pre_hooks or function._backward_hooks:
-        raise RuntimeError("Register a module's hooks after make_graphed_callables, not before.")
-    eager, training = function.forward, function.training
-    replay = _capture_passes(eager, args, [*function.parameters()], warmups, allow_unused, pool)
-    function.forward = lambda *args: (replay if function.training == training else eager)(*args)
-    return function
+class _Passes:
+    """The two graphs of one callable, and the tensors that they read and write."""
 
+    def __init__(self, function: Any, args: Any, allow_unused: bool) -> None:
+        if not all(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(args)):
+            raise TypeError("The sample_args of make_graphed_callables may hold only tensors.")
+        self.module = module = function if isinstance(function, torch.nn.Module) else None
+        if module is not None and (
+            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+        ):
+            raise RuntimeError(
+                "Register a module's hooks after make_graphed_callables, not before."
+            )
+        self.eager = function if module is None else module.forward
+        self.args, self.allow_unused = args, allow_unused
+        self.parameters = [] if module is None else [*module.parameters()]
+        self.inputs = [*pytree.tree_leaves(args), *self.parameters]
+        self.forward, self.backward = NPUGraph(), NPUGraph()
 
-def _capture_passes(
-    function: Callable[..., Any],
-    args: Any,
-    parameters: Sequence[Tensor],
-    warmups: int,
-    allow_unused: bool,
-    pool: Pool | None,
-) -> Callable[..., Any]:
-    inputs = [*pytree.tree_leaves(args), *parameters]
+    def warm_up(self, rounds: int) -> None:
+        for _ in range(rounds):
+            outputs = pytree.tree_leaves(self.eager(*self.args))
+            self._gradients(outputs, [torch.zeros_like(output) for output in outputs])
+            outputs.clear()
 
-    def gradients(outputs: list[Tensor], seeds: list[Tensor]) -> list[Tensor | None]:
+    def capture_forward(self, pool: Pool | None) -> None:
+        with graph(self.forward, pool):
+            self.outputs, self.structure = pytree.tree_flatten(self.eager(*self.args))
+
+    def capture_backward(self, pool: Pool | None) -> None:
+        self.seeds = [torch.zeros_like(output) for output in self.outputs]
+        with graph(self.backward, pool):
+            self.grads = self._gradients(self.outputs, self.seeds)
+        # A living autograd graph would tie the parameters' gradients to the capture's stream.
+        self.outputs = [output.detach() for output in self.outputs]
+
+    def graphed(self) -> Callable[..., Any]:
+        def replay(*given: Any) -> Any:
+            results = _Replay.apply(self, *pytree.tree_leaves(given), *self.parameters)
+            return pytree.tree_unflatten(results, self.structure)
+
+        if (module := self.module) is None:
+            return replay
+        training = module.training
+        module.forward = lambda *args: (replay if module.training == training else self.eager)(
+            *args
+        )
+        return module
+
+    def _gradients(self, outputs: list[Tensor], seeds: list[Tensor]) -> list[Tensor | None]:
         pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad]
         if not pairs:
-            return [None] * len(inputs)
+            return [None] * len(self.inputs)
         roots, weights = zip(*pairs, strict=True)
-        wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        grads = iter(torch.autograd.grad(roots, wanted, weights, allow_unused=allow_unused))
-        return [next(grads) if tensor.requires_grad else None for tensor in inputs]
+        wanted = [tensor for tensor in self.inputs if tensor.requires_grad]
+        grads = iter(torch.autograd.grad(roots, wanted, weights, allow_unused=self.allow_unused))
+        return [next(grads) if tensor.requires_grad else None for tensor in self.inputs]
 
-    for _ in range(warmups):
-        outputs = pytree.tree_leaves(function(*args))
-        gradients(outputs, [torch.zeros_like(output) for output in outputs])
-        outputs.clear()
-    forward_graph, backward_graph = NPUGraph(), NPUGraph()
-    with graph(forward_graph, pool):
-        outputs, structure = pytree.tree_flatten(function(*args))
-    seeds = [torch.zeros_like(output) for output in outputs]
-    with graph(backward_graph, pool):
-        grads = gradients(outputs, seeds)
-    # A living autograd graph would tie the parameters' gradients to the capture's stream.
-    outputs = [output.detach() for output in outputs]
 
-    class Replay(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *given: Tensor) -> tuple[Tensor, ...]:
-            _fill(inputs, given)
-            forward_graph.replay()
-            return tuple(output.detach() for output in outputs)
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: _Passes, *given: Tensor) -> tuple[Tensor, ...]:
+        ctx.passes = passes
+        _fill(passes.inputs, given)
+        passes.forward.replay()
+        return tuple(output.detach() for output in passes.outputs)
 
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-            _fill(seeds, given)
-            backward_graph.replay()
-            # Copies, because autograd may keep one as `.grad` and add the next replay's to it.
-            return tuple(None if grad is None else grad.clone() for grad in grads)
-
-    def replay(*given: Any) -> Any:
-        results = Replay.apply(*pytree.tree_leaves(given), *parameters)
-        return pytree.tree_unflatten(results, structure)
-
-    return replay
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        _fill(ctx.passes.seeds, given)
+        ctx.passes.backward.replay()
+        # Copies, because autograd may keep one as `.grad` and add the next replay's to it.
+        return None, *(None if grad is None else grad.clone() for grad in ctx.passes.grads)
 
 
 def _fill(buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_npu._chips import rules
 from torch_npu._core import native
 from torch_npu.npu._devices import Device, existing_index
 from torch_npu.npu._devices import device as _device_context
@@ -109,7 +110,7 @@ class ExternalEvent:
 
     def __init__(self) -> None:
         self.device = current_stream().device
-        self._signal = native.Signal()
+        self._signal, self._is_awaited = native.Signal(), False
 
     @property
     def npu_event(self) -> int:
@@ -123,11 +124,16 @@ class ExternalEvent:
                 f"Event device {self.device} does not match recording stream's device "
                 f"{stream.device}."
             )
+        self._is_awaited = False
         self._signal.record(stream)
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         """Returns at once. The stream's later work is put off until the event is recorded."""
-        self._signal.wait(current_stream() if stream is None else _checked(stream))
+        stream = current_stream() if stream is None else _checked(stream)
+        # The vendor's NPUEvent::block checks this.
+        rules.limit(not self._is_awaited, "An ExternalEvent takes one wait for each record.")
+        self._signal.wait(stream)
+        self._is_awaited = True
 
     def reset(self, stream: torch.Stream | None = None) -> None:
         """As in the vendor's current releases, `wait` has done this already."""

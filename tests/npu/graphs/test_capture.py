@@ -121,11 +121,13 @@ def test_a_whole_training_step_follows_the_cpu():
         assert_close(actual, expected, terms=24)
 
 
-def test_graphed_callables_accumulate_gradients():
+@pytest.mark.parametrize("pool", [None, torch.npu.graph_pool_handle()], ids=["apart", "one pool"])
+def test_graphed_callables_accumulate_gradients(pool):
     reference = network().double()
     model, square = torch.npu.make_graphed_callables(
         (copy.deepcopy(reference).float().npu(), torch.square),
         ((torch.zeros(3, 4).npu(),), (torch.zeros(3, 2).npu().requires_grad_(),)),
+        pool=pool,
     )
     for batch in torch.randn(2, 3, 4):
         square(model(batch.npu())).sum().backward()

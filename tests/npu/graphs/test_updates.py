@@ -8,6 +8,7 @@ import torch
 
 import chips
 import torch_npu
+from emulator.check.watching import assert_clean
 from npu.graphs.capturing import capture
 from torch_npu._C import _weak_ref_tensor
 from torch_npu.emulator.testing import assert_close
@@ -85,6 +86,19 @@ def test_a_replay_uses_the_update_that_belongs_to_it(order):
                 decoder.update(length)
             assert_close(decoder.out.cpu(), decoder.expected(length), terms=SIZE)
             assert updating is None or updating.result() is None
+
+
+def test_check_finds_nothing_wrong_with_updates():
+    assert_clean(test_a_replay_uses_the_update_that_belongs_to_it, "replay first")
+    assert_clean(test_later_work_stays_behind_a_waiting_replay)
+
+
+def test_an_event_takes_one_wait_for_each_record():
+    event = torch.npu.ExternalEvent()
+    event.record()
+    event.wait()
+    with pytest.raises(RuntimeError, match="one wait for each record"):
+        event.wait()
 
 
 def test_an_update_launches_nothing():
