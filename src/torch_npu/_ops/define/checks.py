@@ -34,6 +34,12 @@ def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
         refuse(f"{name} is {value!r}, but it must be {_either(allowed)}.")
 
 
+def require_together(**arguments: object) -> None:
+    """All are given, or none is."""
+    if len({argument is None for argument in arguments.values()}) > 1:
+        refuse(f"{' and '.join(arguments)} go together.")
+
+
 def require_rank(name: str, tensor: Tensor | None, *ranks: int) -> None:
     if tensor is not None and tensor.dim() not in ranks:
         refuse(_wrong_rank(name, tensor, ranks) + ".")

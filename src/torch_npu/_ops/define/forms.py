@@ -90,21 +90,26 @@ class Refuses(Form):
     """Keeps from the function the arguments that a call must leave unset. Each is a list of names.
 
     The vendor has no use yet for `reserved` ones, the emulator lacks `absent` ones, and `overrides`
-    name the Ascend 950's types.
+    name the Ascend 950's types. The schema may `then` be another form too.
     """
 
-    def __init__(self, *, reserved: str = "", absent: str = "", overrides: str = "") -> None:
+    def __init__(
+        self, *, reserved: str = "", absent: str = "", overrides: str = "", then: Form | None = None
+    ) -> None:
         self._reserved, self._overrides = reserved.split(), overrides.split()
-        self.own = [*self._reserved, *absent.split(), *self._overrides]
-        self.note = f"refuses {', '.join(self.own)}"
+        self._refused = [*self._reserved, *absent.split(), *self._overrides]
+        self._then = then or Form()
+        self.own = [*self._refused, *self._then.own]
+        notes = self._refused and f"refuses {', '.join(self._refused)}", self._then.note
+        self.note = ", and ".join(note for note in notes if note)
 
     def __call__(self, run: Run, arguments: Arguments) -> Any:
         dtype_codes.refuse_overrides(**{name: arguments[name] for name in self._overrides})
-        for name in self.own:
+        for name in self._refused:
             if isinstance(arguments[name], Tensor) or arguments[name]:
                 checks.require(name not in self._reserved, f"{name} is reserved, and must be None.")
                 checks.absent(f"{name}=True" if arguments[name] is True else name)
-        return run(arguments)
+        return self._then(run, arguments)
 
 
 def fill(name: str, target: Tensor, result: Tensor) -> None:

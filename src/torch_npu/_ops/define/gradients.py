@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -51,17 +51,23 @@ def through(
     *,
     outputs: Sequence[int] = (0,),
     shape_only: Sequence[str] = (),
+    renamed: Mapping[str, str] | None = None,
+    check: Callable[[Call], None] | None = None,
     **saved: int,
 ) -> Gradient:
     """The gradient that the operator `backward` computes, for the arguments named in `gives`.
 
     Its arguments are matched by name: with the forward call's, or with the results that `saved`
-    numbers, as in `rstd=1`. The first ones that are left take the incoming gradients.
+    numbers, as in `rstd=1`. The first ones that are left take the incoming gradients. `renamed`
+    maps its names to the forward call's, where they differ. `check` may refuse the forward call.
     """
 
     def run(call: Call, *grads: Any) -> dict[str, Any]:
+        if check:
+            check(call)
         overload = getattr(torch.ops.npu, backward).default
         known = vars(call) | {name: call.results[i] for name, i in saved.items()}
+        known |= {name: known[forward] for name, forward in (renamed or {}).items()}
         names = [argument.name for argument in overload._schema.arguments]
         given = dict(zip((name for name in names if name not in known), grads, strict=False))
         found = overload(**given, **{name: known[name] for name in names if name in known})

@@ -52,7 +52,7 @@ def _prepare(call: Call, heads_limit: int, size_limit: int) -> list[Tensor]:
     checks.require_shape("value", value, (tokens, None, None))
     _, heads, value_size = value.shape
     checks.require(query.numel() and value.numel(), "query and value must not be empty.")
-    layouts.count_kv_heads(("the number of value's heads", heads), ("that of key's", key_heads))
+    layouts.count_kv_heads(heads, key_heads, "the number of value's heads", "that of key's")
     checks.require_shape("beta", beta, (tokens, heads))
     checks.require_shape("g", g, (tokens, heads))
     checks.require_shape("state", state, (None, heads, value_size, key_size))

@@ -50,20 +50,12 @@ class Span(NamedTuple):
 
 def by_head(name: str, x: Tensor, layout: str, heads: int = 0) -> Tensor:
     """`heads` is needed for the layouts with an H. Those with no B get a batch of one."""
-    if x.dim() != len(layout):
-        checks.refuse(
-            f"{name} has shape {tuple(x.shape)}, but layout {layout} has {len(layout)} dimensions."
-        )
-    if "H" in layout:
-        fits = heads > 0 and x.shape[-1] % heads == 0
-    else:
-        fits = heads in (0, x.shape[layout.index("N")])
-    if not fits:
-        checks.refuse(
-            f"{name} has shape {tuple(x.shape)}, which is not {layout} with {heads} heads."
-        )
-    if "H" in layout:
+    its, rank = f"{name} has shape {tuple(x.shape)}", len(layout)
+    checks.require(x.dim() == rank, f"{its}, but layout {layout} has {rank} dimensions.")
+    if "H" in layout and heads > 0 and x.shape[-1] % heads == 0:
         x = x.unflatten(-1, (heads, x.shape[-1] // heads))
+    elif "H" in layout or heads not in (0, x.shape[layout.index("N")]):
+        checks.refuse(f"{its}, which is not {layout} with {heads} heads.")
     return (x if "B" in layout else x[None]).permute([_axes(layout).index(a) for a in "BNSD"])
 
 
@@ -98,9 +90,18 @@ def with_rope(main: Tensor, rope: Tensor | None) -> Tensor:
     return main if rope is None else torch.cat([main, rope], -1)
 
 
-def count_kv_heads(heads: tuple[str, int], kv_heads: tuple[str, int]) -> int:
-    """Take (name, count) pairs. Return the number of key heads, for which 0 means all."""
-    (name, count), (kv_name, kv_count) = heads, kv_heads
+def check_ropes(query: Tensor, key: Tensor, q_rope: Tensor | None, k_rope: Tensor | None) -> None:
+    """For latent attention, in a layout that ends with D."""
+    checks.require_together(query_rope=q_rope, key_rope=k_rope)
+    if q_rope is not None:
+        checks.require_shape("query_rope", q_rope, (*query.shape[:-1], None))
+        checks.require_shape("key_rope", k_rope, (*key.shape[:-1], q_rope.shape[-1]))
+        checks.limit_choice("the last size of query_rope", q_rope.shape[-1], [64])
+        checks.limit_same_dtype([query.dtype], query=query, query_rope=q_rope, key_rope=k_rope)
+
+
+def count_kv_heads(count: int, kv_count: int, name: str, kv_name: str) -> int:
+    """The number of key heads, for which 0 means as many as the query has."""
     checks.require(count > 0, f"{name} is {count}, but it must be positive.")
     checks.require(
         kv_count >= 0 and count % (kv_count or count) == 0,
@@ -127,9 +128,8 @@ def sequences(name: str, ends: Sequence[int] | None, tokens: int) -> list[slice]
     if not ends:
         checks.refuse(f"{name} is required in layout TND.")
     used = max((i + 1 for i, end in enumerate(ends) if end), default=1)
-    return spans.packed(
-        name, [*ends[:used], *[ends[used - 1]] * (len(ends) - used)], tokens, totals=True
-    )
+    totals = [*ends[:used], *[ends[used - 1]] * (len(ends) - used)]
+    return spans.packed(name, totals, tokens, totals=True)
 
 
 def find_spans(
@@ -158,16 +158,13 @@ def paired(rows: Sequence[slice], columns: Sequence[slice], packed: bool) -> lis
     return [Span(slice(0, 1) if packed else slice(b, b + 1), *pair) for b, pair in pairs]
 
 
-def stored_order(x: Tensor, runs: Sequence[slice]) -> Tensor:
+def reorder(x: Tensor, runs: Sequence[slice], back: bool = False) -> Tensor:
     """Softmax statistics are shaped (T, N, 8), but the chip stores each sequence's as (N, S, 8).
 
-    For each stored row, this gives its place among the first two dimensions of the TND tensor `x`.
+    This puts a TND tensor in that order, or takes it `back`.
     """
-    order = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
-    for run in runs:
-        order[run] = order[run].T.clone(memory_format=torch.contiguous_format).view_as(order[run])
-    return order.flatten()
-
-
-def reordered(x: Tensor, order: Tensor) -> Tensor:
-    return x.flatten(0, 1)[order].view(x.shape)
+    ordered = x.clone(memory_format=torch.contiguous_format)
+    for run in runs if checks.has_values(x) else ():
+        part = x[run].reshape(x.shape[1], spans.size(run), x.shape[2]) if back else x[run]
+        ordered[run] = part.transpose(0, 1).reshape(x[run].shape)
+    return ordered

@@ -11,6 +11,7 @@ from torch_npu._ops.npu.attention import core
 from torch_npu._ops.npu.attention.layouts import Span
 
 Operands = tuple[Tensor, Tensor, Tensor]
+Keyed = Iterable[tuple[Span, Tensor, Tensor, core.Pattern]]  # with each one's keys and values
 Parts = Iterable[tuple[Span, core.Pattern]]  # not read while shapes are inferred
 
 
@@ -20,10 +21,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, parts: Parts) -> core.Result:
     return each(q, sequences, v.shape[3], q.dtype)
 
 
-def each(
-    q: Tensor, sequences: Iterable[tuple[Span, Tensor, Tensor, core.Pattern]], width: int,
-    dtype: torch.dtype,
-) -> core.Result:  # fmt: skip
+def each(q: Tensor, sequences: Keyed, width: int, dtype: torch.dtype) -> core.Result:
     """`forward` for sequences that bring their own keys and values, as from a paged cache."""
     statistics = (q.new_zeros(*q.shape[:3], 1, dtype=wide_dtype(q)) for _ in range(2))
     whole = core.Result(q.new_zeros(*q.shape[:3], width, dtype=dtype), *statistics)

@@ -101,17 +101,12 @@ def ring_attention_update(
     checks.limit_dtype([torch.float32], **statistics)
     checks.limit_dtype([torch.int64], actual_seq_qlen=ends)
 
+    runs = []
     if layout == "TND":
-        runs = []
         if softmax_layout != "TND" and ends is not None and checks.has_values(ends):
             runs = layouts.sequences("actual_seq_qlen", ends.flatten().tolist(), len(old))
-        order = layouts.stored_order(old, runs)
-        outs = [layouts.reordered(x, order) for x in (old, new)]
+        outs = [layouts.reorder(x, runs) for x in (old, new)]
     parts = core.Result(outs[0], old_max, old_sum), core.Result(outs[1], new_max, new_sum)
     out, maximum, total = core.merge(parts)
-    out = (
-        layouts.from_heads(out, "SBH")
-        if layout == "SBH"
-        else layouts.reordered(out, order.argsort())
-    )
+    out = layouts.from_heads(out, "SBH") if layout == "SBH" else layouts.reorder(out, runs, True)
     return out.to(old.dtype), maximum, total

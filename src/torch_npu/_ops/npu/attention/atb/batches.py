@@ -1,6 +1,8 @@
 """What ATB's attention operators share: packed queries, paged keys and kinds of mask."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,6 +24,28 @@ NORM, ALIBI, NORM_COMPRESS, ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT = range(1, 6)
 ALIBI_BY_HEAD = "a compressed ALiBi mask of shape (heads, length, 128)"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Queries:
+    query: Tensor
+    num_heads: int
+    num_kv_heads: int
+    scale_value: float
+    mask: Tensor | None = None
+    slopes: Tensor | None = None
+    mask_type: int | str | None = None
+
+    def by_head(self) -> tuple[Tensor, int]:
+        """The query, and the number of key heads."""
+        counts = self.num_heads, self.num_kv_heads
+        kv_heads = layouts.count_kv_heads(*counts, "num_heads", "num_kv_heads")
+        return by_head("query", self.query, self.num_heads), kv_heads
+
+
+def by_head(name: str, tensor: Tensor, heads: int) -> Tensor:
+    """From (tokens, heads, size) or (tokens, heads * size)."""
+    return layouts.by_head(name, tensor, "TH" if tensor.dim() == 2 else "TND", heads)
+
+
 def unmasked(span: Span) -> core.Pattern:
     return core.Pattern()
 
@@ -35,7 +59,7 @@ def attend(
 ) -> core.Result:
     """The unrounded result, by head. Without counts, each sequence has one query."""
 
-    def sequences() -> Iterator[tuple[Span, Tensor, Tensor, core.Pattern]]:
+    def sequences() -> ragged.Keyed:
         (name, given), tokens = counts, q.shape[2]
         runs = spans.packed(name, [1] * tokens if given is None else given, tokens, totals=False)
         for number, (rows, (k, v)) in enumerate(zip(runs, keys, strict=True)):
@@ -59,11 +83,6 @@ def lengths_of(name: str, lengths: Lengths, batch: int | None = None) -> list[in
     return list(lengths)
 
 
-def by_head(name: str, tensor: Tensor, heads: int) -> Tensor:
-    """From (tokens, heads, size) or (tokens, heads * size)."""
-    return layouts.by_head(name, tensor, "TH" if tensor.dim() == 2 else "TND", heads)
-
-
 def packed(name: str, lengths: Sequence[int], k: Tensor, v: Tensor) -> Keys:
     for run in spans.packed(name, lengths, k.shape[2], totals=False):
         yield k[:, :, run], v[:, :, run]
@@ -84,12 +103,6 @@ def paged(
     )
 
 
-def require_query_size(q: Tensor, name: str, size: int) -> None:
-    checks.require(
-        q.shape[3] == size, f"{name} has heads of size {size}, but query has {q.shape[3]}."
-    )
-
-
 def fill(out: Tensor, result: Tensor, dtype: torch.dtype) -> Tensor:
     forms.fill("out", out, layouts.from_heads(result, "TH" if out.dim() == 2 else "TND").to(dtype))
     return out
@@ -107,8 +120,15 @@ def added(mask: Tensor, rows_are_packed: bool = False) -> Masking:
     return masking
 
 
-def compressed(kind: int, mask: Tensor | None, slopes: Tensor | None, heads: int) -> Masking:
+def by_query(mask: Tensor | None) -> Masking:
+    """The mask has a row for each of the packed queries."""
+    checks.require_rank("mask", mask, 2)
+    return unmasked if mask is None else added(mask, rows_are_packed=True)
+
+
+def compressed(call: Queries, kind: object) -> Masking:
     """The chip tiles a small mask over all the scores. Here the pattern is computed."""
+    mask, slopes = call.mask, call.slopes
     if mask is None:
         checks.refuse(f"mask_type {kind} needs mask.")
     if kind == NORM_COMPRESS:
@@ -120,18 +140,12 @@ def compressed(kind: int, mask: Tensor | None, slopes: Tensor | None, heads: int
     checks.require_rank("mask", mask, 2)
     if slopes is None:
         checks.refuse(f"mask_type {kind} needs slopes.")
-    checks.require_shape("slopes", slopes, (heads,))
+    checks.require_shape("slopes", slopes, (call.num_heads,))
 
-    def masking(span: Span) -> core.Pattern:
-        pattern = causal(span)
+    def alibi(shift: int, block: core.Block) -> Tensor:
+        i, j = block.positions(slopes.device)
+        behind = (i + shift - j).clamp(min=0).to(wide_dtype(slopes))
+        behind = behind.sqrt() if kind == ALIBI_COMPRESS_SQRT else behind
+        return slopes[block.heads, None, None] * behind
 
-        def alibi(block: core.Block) -> Tensor:
-            i, j = block.positions(slopes.device)
-            behind = (i + pattern.after - j).clamp(min=0).to(wide_dtype(slopes))
-            return slopes[block.heads, None, None] * (
-                behind if kind == ALIBI_COMPRESS else behind.sqrt()
-            )
-
-        return pattern._replace(bias=alibi)
-
-    return masking
+    return lambda span: causal(span)._replace(bias=functools.partial(alibi, causal(span).after))

@@ -1,7 +1,5 @@
 """ATB's attention for prompts whose keys, the earlier ones and their own, are in a paged cache."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from torch_npu._ops.define import checks
@@ -23,7 +21,7 @@ _ENCODER_NAMES = {
     "kv_seqlen": "context_lens", "q_headnum": "num_heads", "kv_headnum": "num_kv_heads",
     "qk_scale": "scale_value",
 }  # fmt: skip
-_ENCODER_MASKS = {
+_ENCODER_MASKS: dict[object, int | None] = {
     None: None,
     "mask_type_causal_mask": None,
     "mask_type_norm_compress": batches.NORM_COMPRESS,
@@ -32,23 +30,13 @@ _ENCODER_MASKS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Masked(PagedInto):
-    mask: Tensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class Encoder(Paged):
-    mask_type: str | None
-
-
 @top_level_operator(
     f"_npu_paged_attention_splitfuse({CACHED}, {TABLE}, Tensor mask, Tensor seq_len, {HEADS}, "
     "Tensor(a!) out) -> ()",
     ALL_CHIPS,
     host_arguments=_ON_HOST,
 )
-def splitfuse(call: Masked) -> None:
+def splitfuse(call: PagedInto) -> None:
     """`_npu_paged_attention` with any number of new tokens a sequence, as in chunked prefill.
 
         out = softmax(query @ keys^T * scale_value + mask) @ values
@@ -66,8 +54,7 @@ def splitfuse(call: Masked) -> None:
 
     Evidence: op-plugin's PagedAttentionSplitfuse.cpp and test_atb_paged_attention_splitfuse.py.
     """
-    checks.require_rank("mask", call.mask, 2)
-    call.fill(batches.added(call.mask, rows_are_packed=True))
+    call.fill(batches.by_query(call.mask))
 
 
 @top_level_operator(
@@ -76,7 +63,7 @@ def splitfuse(call: Masked) -> None:
     ALL_CHIPS,
     host_arguments=_ON_HOST,
 )
-def splitfuse_v2(call: Masked) -> None:
+def splitfuse_v2(call: PagedInto) -> None:
     """Causal `_npu_paged_attention_splitfuse`. The queries are their sequence's last tokens.
 
         out = softmax(query @ keys^T * scale_value, over the keys up to each query) @ values
@@ -94,14 +81,12 @@ def splitfuse_v2(call: Masked) -> None:
     _310p/attention/attention_v1.py.
     """
     checks.require_choice("mask_type", call.mask_type, (5, None))
-    call.fill(batches.compressed(batches.NORM_COMPRESS, call.mask, None, call.num_heads))
+    call.fill(batches.compressed(call, batches.NORM_COMPRESS))
 
 
-def _after_prefix(call: Paged, kind: int | None) -> batches.Masking:
+def _after_prefix(call: Paged, kind: object) -> batches.Masking:
     """`kind` is that of a compressed mask, or None for a causal pattern with no mask."""
-    masking: batches.Masking = batches.causal
-    if kind is not None:
-        masking = batches.compressed(kind, call.mask, call.slopes, call.num_heads)
+    masking = batches.causal if kind is None else batches.compressed(call, kind)
     checks.require_rank("key_cache", call.key_cache, 3, 4)
     size = call.key_cache.shape[1]
     checks.limit(size >= 128, f"the block size is {size}, but it must be at least 128")
@@ -129,7 +114,7 @@ def _after_prefix(call: Paged, kind: int | None) -> batches.Masking:
     no_effect="kernel_type",
     missing=batches.ALIBI_BY_HEAD,
 )
-def flash_attention_prefix(call: Masked) -> Tensor:
+def flash_attention_prefix(call: PagedInto) -> Tensor:
     """Causal attention for prompts whose start was cached. The queries are the last tokens.
 
         out = softmax(query @ keys^T * scale_value + bias, over the keys up to each query) @ values
@@ -165,7 +150,7 @@ def flash_attention_prefix(call: Masked) -> Tensor:
     aliases=_ENCODER_NAMES,
     missing=batches.ALIBI_BY_HEAD,
 )
-def prefix_encoder(call: Encoder) -> Tensor:
+def prefix_encoder(call: Paged) -> Tensor:
     """`_npu_flash_attention_prefix_v2` under other names, which can also do without a mask.
 
         out = softmax(query @ keys^T * qk_scale + bias, over the keys up to each query) @ values

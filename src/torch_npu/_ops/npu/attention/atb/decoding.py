@@ -174,21 +174,17 @@ def paged_attention_quant(call: Quantised) -> None:
     checks.require_choice("quant_type", call.quant_type, (1, 2, 3))
     if call.quant_type == 2:
         checks.absent(_OFFLINE)
-    checks.limit_dtype(
-        [torch.float32, torch.int64], k_descale=call.k_descale, v_descale=call.v_descale
-    )
-    key_scale, value_scale = scale_values(call.k_descale), scale_values(call.v_descale)
+    scales = {"k_descale": call.k_descale, "v_descale": call.v_descale}
     by_head = call.quant_type == 3
-    for name, scale, cache in (
-        ("k_descale", key_scale, call.key_cache),
-        ("v_descale", value_scale, call.value_cache),
-    ):
-        checks.require_shape(name, scale, [call.num_heads if by_head else pages.token_width(cache)])
+    checks.limit_dtype([torch.float32, torch.int64], **scales)
+    for name, cache in zip(scales, (call.key_cache, call.value_cache), strict=True):
+        count = call.num_heads if by_head else pages.token_width(cache)
+        checks.require_shape(name, scales[name], [count])
+    key_scale, value_scale = map(scale_values, scales.values())
     if by_head:
         checks.require_choice("outdata_type", call.outdata_type, _ACL_DTYPES)
         result = call.attend(dtypes=[torch.int8], query_scales=key_scale)
-        batches.fill(call.out, result * value_scale[:, None, None], _ACL_DTYPES[call.outdata_type])
+        result *= value_scale[:, None, None]
     else:
-        batches.fill(
-            call.out, call.attend(channel_scales=[key_scale, value_scale]), call.query.dtype
-        )
+        result = call.attend(channel_scales=[key_scale, value_scale])
+    batches.fill(call.out, result, _ACL_DTYPES[call.outdata_type] if by_head else call.query.dtype)

@@ -33,22 +33,30 @@ _RING = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class Latent:
     q_nope: Tensor
     q_rope: Tensor
-    ctkv: Tensor
     k_rope: Tensor
+    qk_scale: float
+    mask_type: str | None
+    calc_type: str | None
+
+    def check_queries(self, heads: int) -> None:
+        checks.require_shape("q_nope", self.q_nope, (None, heads, None))
+        checks.require_shape("q_rope", self.q_rope, (*self.q_nope.shape[:2], None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call(Latent):
+    ctkv: Tensor
     block_tables: Tensor
     context_lens: list[int]
     q_headnum: int
-    qk_scale: float
     kv_headnum: int
     mask: Tensor | None
     qseqlen: list[int] | None
     qk_descale: Tensor | None
     pv_descale: Tensor | None
-    mask_type: str | None
-    calc_type: str | None
     cache_mode: str | None
     return_lse: bool | None = None  # None in the forms that have one result
 
@@ -60,21 +68,12 @@ class Into(Call):
 
 
 def _masking(call: Call) -> batches.Masking:
-    mask, kind = call.mask, call.mask_type
-    checks.require_choice(
-        "mask_type", kind, (None, "undefined", "mask_type_spec", "mask_type_free")
-    )
-    checks.require(
-        (mask is None) == (kind in (None, "undefined")), "mask and mask_type go together."
-    )
-    checks.require(
-        (call.qseqlen is not None) == (call.calc_type == "calc_type_spec"),
-        "qseqlen and calc_type 'calc_type_spec' go together.",
-    )
-    if mask is None or kind == "mask_type_free":
-        return batches.unmasked if mask is None else batches.causal
-    checks.require_rank("mask", mask, 2)
-    return batches.added(mask, rows_are_packed=True)
+    mask, kind, is_spec = call.mask, call.mask_type, call.calc_type == "calc_type_spec"
+    kinds = (None, "undefined", "mask_type_spec", "mask_type_free")
+    checks.require_choice("mask_type", kind, kinds)
+    checks.require_together(mask=mask, mask_type=None if kind == "undefined" else kind)
+    checks.require(is_spec != (call.qseqlen is None), "qseqlen goes with 'calc_type_spec'.")
+    return batches.causal if kind == "mask_type_free" else batches.by_query(mask)
 
 
 def _attend(call: Call, lse_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -83,15 +82,12 @@ def _attend(call: Call, lse_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     checks.require_choice("calc_type", call.calc_type, kinds)
     checks.require_choice("cache_mode", mode, CACHE_MODES)
     checks.require_choice("kv_headnum", call.kv_headnum, [1])
-    checks.require_shape("q_nope", q_nope, (None, call.q_headnum, None))
-    checks.require_shape("q_rope", q_rope, (*q_nope.shape[:2], None))
+    call.check_queries(call.q_headnum)
     latent = latent_pages("ctkv", call.ctkv, mode, q_nope.shape[2])
     rope = latent_pages("k_rope", call.k_rope, mode, q_rope.shape[2])
     quantised = mode == "int8_nzcache"
     for name, scale in ("qk_descale", call.qk_descale), ("pv_descale", call.pv_descale):
-        checks.require(
-            (scale is not None) == quantised, f"{name} goes with cache_mode 'int8_nzcache'."
-        )
+        checks.require(quantised != (scale is None), f"{name} goes with cache_mode 'int8_nzcache'.")
         checks.require_shape(name, scale, (call.q_headnum,))
     checks.limit_same_dtype(checks.HALVES, q_rope=q_rope, k_rope=rope, mask=call.mask)
     checks.limit_dtype([torch.int8 if quantised else q_rope.dtype], q_nope=q_nope, ctkv=latent)
@@ -173,11 +169,8 @@ def latent_attention_into(call: Into) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ring:
-    q_nope: Tensor
-    q_rope: Tensor
+class Ring(Latent):
     k_nope: Tensor
-    k_rope: Tensor
     value: Tensor
     mask: Tensor
     seqlen: Tensor
@@ -185,11 +178,8 @@ class Ring:
     kv_head_num: int
     pre_out: Tensor | None
     prev_lse: Tensor | None
-    qk_scale: float
     kernel_type: str | None
-    mask_type: str | None
     input_layout: str | None
-    calc_type: str | None
 
     def __post_init__(self) -> None:
         kernels = ("kernel_type_default", "kernel_type_high_precision", None)
@@ -198,13 +188,10 @@ class Ring:
         checks.require_choice("input_layout", self.input_layout, ("type_bsnd", None))
         kinds = ("calc_type_default", "calc_type_first_ring", None)
         checks.require_choice("calc_type", self.calc_type, kinds)
-        kv_heads = layouts.count_kv_heads(
-            ("head_num", self.head_num), ("kv_head_num", self.kv_head_num)
-        )
+        heads = layouts.count_kv_heads(self.head_num, self.kv_head_num, "head_num", "kv_head_num")
         q_nope, q_rope, k_nope = self.q_nope, self.q_rope, self.k_nope
-        checks.require_shape("q_nope", q_nope, (None, self.head_num, None))
-        checks.require_shape("q_rope", q_rope, (*q_nope.shape[:2], None))
-        checks.require_shape("k_nope", k_nope, (None, kv_heads, q_nope.shape[2]))
+        self.check_queries(self.head_num)
+        checks.require_shape("k_nope", k_nope, (None, heads, q_nope.shape[2]))
         checks.require_shape("k_rope", self.k_rope, (*k_nope.shape[:2], q_rope.shape[2]))
         checks.require_shape("value", self.value, (*k_nope.shape[:2], None))
         checks.require_shape("seqlen", self.seqlen, (None,), (2, None))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.npu.attention import layouts
 from torch_npu._ops.npu.attention.atb import batches
 from torch_npu._ops.npu.cache import pages
 
@@ -17,18 +16,12 @@ TABLE = "Tensor block_table, Tensor context_lens"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Paged:
-    query: Tensor
+class Paged(batches.Queries):
     key_cache: Tensor
     block_table: Tensor
     context_lens: batches.Lengths
-    num_heads: int
-    num_kv_heads: int
-    scale_value: float
     value_cache: Tensor | None = None
     seq_len: batches.Lengths | None = None  # None means one query a sequence
-    mask: Tensor | None = None
-    slopes: Tensor | None = None
 
     def attend(
         self,
@@ -40,14 +33,12 @@ class Paged:
         """The unrounded result, by head."""
         if self.value_cache is None:
             checks.refuse("value_cache is required.")
-        heads = layouts.count_kv_heads(
-            ("num_heads", self.num_heads), ("num_kv_heads", self.num_kv_heads)
-        )
-        q = batches.by_head("query", self.query, self.num_heads)
+        q, heads = self.by_head()
         caches = {"key_cache": self.key_cache, "value_cache": self.value_cache}
         views = [_pages(name, cache, heads) for name, cache in caches.items()]
         key_size, value_size = (pages.token_width(view) // heads for view in views)
-        batches.require_query_size(q, "key_cache", key_size)
+        problem = f"key_cache has heads of size {key_size}, but query has {q.shape[3]}."
+        checks.require(q.shape[3] == key_size, problem)
         checks.limit_same_dtype(dtypes, query=q, mask=self.mask)
         checks.limit_dtype([torch.int8 if channel_scales else q.dtype], **caches)
 
@@ -60,15 +51,13 @@ class Paged:
             keys = ((k * key_scale, v * value_scale) for k, v in keys)
         if query_scales is not None:
             q = q * query_scales[:, None, None]
-        return batches.attend(
-            q, ("seq_len", counts), keys, value_size, self.scale_value, masking
-        ).out
+        found = batches.attend(q, ("seq_len", counts), keys, value_size, self.scale_value, masking)
+        return found.out
 
 
 @dataclass(frozen=True, kw_only=True)
 class PagedInto(Paged):
     out: Tensor
-    mask_type: int | None = None
 
     def fill(self, masking: batches.Masking = batches.unmasked) -> Tensor:
         return batches.fill(self.out, self.attend(masking), self.query.dtype)

@@ -17,30 +17,17 @@ _LEFT_ALIGNED = "mask_type 6, the left-aligned ALiBi mask,"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
-    query: Tensor
+class Call(batches.Queries):
     key: Tensor
     value: Tensor
     seq_len: batches.Lengths
-    scale_value: float
-    num_heads: int
-    num_kv_heads: int
     out: Tensor
-    mask: Tensor | None = None
-    slopes: Tensor | None = None
-    mask_type: int | None = None
     kernel_type: int | None = None
 
 
-def _attend(call: Call, mask_type: int) -> Tensor:
-    heads, mask, slopes = call.num_heads, call.mask, call.slopes
-    kv_heads = layouts.count_kv_heads(("num_heads", heads), ("num_kv_heads", call.num_kv_heads))
-    q = batches.by_head("query", call.query, heads)
-    k, v = (
-        batches.by_head("key", call.key, kv_heads),
-        batches.by_head("value", call.value, kv_heads),
-    )
-    batches.require_query_size(q, "key", k.shape[3])
+def _attend(call: Call, mask_type: object) -> Tensor:
+    (q, heads), mask, slopes = call.by_head(), call.mask, call.slopes
+    k, v = batches.by_head("key", call.key, heads), batches.by_head("value", call.value, heads)
     layouts.check_heads(q, k, v)
     checks.limit_same_dtype(checks.HALVES, query=q, key=k, value=v, mask=mask)
     lengths = batches.lengths_of("seq_len", call.seq_len)
@@ -49,15 +36,15 @@ def _attend(call: Call, mask_type: int) -> Tensor:
         masking: batches.Masking = batches.unmasked
     elif mask_type in (batches.NORM, batches.ALIBI):
         checks.require(slopes is None, "slopes is only for the compressed ALiBi masks.")
-        masking = _whole_mask(mask_type, mask, len(lengths), heads)
+        masking = _whole_mask(mask_type, mask, len(lengths), call.num_heads)
     else:
-        masking = batches.compressed(mask_type, mask, slopes, heads)
+        masking = batches.compressed(call, mask_type)
     keys = batches.packed("seq_len", lengths, k, v)
     result = batches.attend(q, ("seq_len", lengths), keys, v.shape[3], call.scale_value, masking)
     return batches.fill(call.out, result.out, q.dtype)
 
 
-def _whole_mask(kind: int, mask: Tensor | None, batch: int, heads: int) -> batches.Masking:
+def _whole_mask(kind: object, mask: Tensor | None, batch: int, heads: int) -> batches.Masking:
     if mask is None:
         checks.refuse(f"mask_type {kind} needs mask.")
     square = (None, None)
@@ -135,7 +122,7 @@ def flash_attention_v2(call: Call) -> Tensor:
     checks.require_choice("mask_type", call.mask_type, (0, 1, 2, 4, 5, 6))
     if call.mask_type == 6:
         checks.absent(_LEFT_ALIGNED)
-    return _attend(call, call.mask_type or 0)
+    return _attend(call, call.mask_type)
 
 
 @top_level_operator(

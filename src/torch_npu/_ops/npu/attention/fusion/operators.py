@@ -1,6 +1,5 @@
 """The three versions of `npu_fusion_attention`, and their backward operators."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.forms import Out
-from torch_npu._ops.define.gradients import Call, Gradient, named
-from torch_npu._ops.define.registry import A2_A3, OPERATORS, operator
+from torch_npu._ops.define.gradients import Gradient, through
+from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention.fusion.passes import FusionAttention, FusionBackward
 from torch_npu._ops.npu.dropout_masks import MaskStream, draw_seed_and_offset
 
@@ -64,16 +63,9 @@ def _forward(call: FusionAttention) -> tuple[tuple[Tensor, ...], MaskStream]:
     return (*call.forward(stream), call.query.new_empty(0)), stream
 
 
-def _gradient(backward: str, names: str, call: Call, dy: Tensor) -> dict[str, Tensor]:
-    op, (out, maximum, total, _, seed, offset, *_) = OPERATORS[f"npu::{backward}"], call.results
-    arguments = {name: value for name, value in vars(call).items() if name in op.defaults}
-    arguments |= {"attention_in": out, "softmax_max": maximum, "softmax_sum": total}
-    arguments |= {"dy": dy, "scale_value": call.scale, "seed": seed, "offset": offset}
-    return named(names, op.overload(**arguments))
-
-
-def _through(backward: str, names: str) -> Gradient:
-    return Gradient(functools.partial(_gradient, backward, names), saved_results=[0, 1, 2, 4, 5])
+def _through(backward: str, gives: str) -> Gradient:
+    saved: Any = {"attention_in": 0, "softmax_max": 1, "softmax_sum": 2, "seed": 4, "offset": 5}
+    return through(backward, gives, renamed=_SCALE, **saved)
 
 
 def _out_form(name: str, inputs: str, outputs: str, no_effect: str, **options: Any) -> Any:

@@ -55,7 +55,6 @@ class FusionAttention:
     def __post_init__(self) -> None:
         checks.require_choice("input_layout", self.layout, _LAYOUTS)
         self._check_options(self.masking)
-        self._check_limits(*self.operands)
         if self.spans:
             self._check_tables()
 
@@ -74,7 +73,7 @@ class FusionAttention:
 
     @cached_property
     def operands(self) -> ragged.Operands:
-        """Query, key and value by head, without the rotary parts."""
+        """Query, key and value by head. The first two end with their rotary parts."""
         checks.require(self.head_num > 0, f"head_num is {self.head_num}, but it must be positive.")
         q = self._by_head("query", self.query, self.head_num)
         checks.require(
@@ -85,16 +84,15 @@ class FusionAttention:
         heads = self.key.shape[-1] // q.shape[3]
         k, v = self._by_head("key", self.key, heads), self._by_head("value", self.value, heads)
         layouts.check_heads(q, k, v)
-        checks.require(
-            (self.query_rope is None) == (self.key_rope is None),
-            "query_rope and key_rope must be given together.",
-        )
-        if self.query_rope is not None:
-            width = self._by_head("query_rope", self.query_rope, self.head_num).shape[3]
+        self._check_limits(q, k, v)
+        checks.require_together(query_rope=self.query_rope, key_rope=self.key_rope)
+        if self.query_rope is not None and self.key_rope is not None:
+            q_rope = self._by_head("query_rope", self.query_rope, self.head_num)
             for name, rope, x in ("query_rope", self.query_rope, q), ("key_rope", self.key_rope, k):
-                checks.require_shape(
-                    name, rope, layouts.shape_in(self.layout, (*x.shape[:3], width))
-                )
+                shape = layouts.shape_in(self.layout, (*x.shape[:3], q_rope.shape[3]))
+                checks.require_shape(name, rope, shape)
+            k = layouts.with_rope(k, self._by_head("key_rope", self.key_rope, heads))
+            q = layouts.with_rope(q, q_rope)
         return q, k, v
 
     @cached_property
@@ -121,36 +119,22 @@ class FusionAttention:
     @property
     def given_stream(self) -> MaskStream:
         seed, offset = _integers("seed", self.seed), _integers("offset", self.offset)
-        checks.require(
-            all(n is None or len(n) == 1 for n in (seed, offset)),
-            "seed and offset are one number each.",
-        )
         return MaskStream(self.keep_prob, (seed or [0])[0], (offset or [0])[0])
 
     def forward(self, stream: MaskStream) -> tuple[Tensor, Tensor, Tensor]:
         """The result, and the softmax's maximum and sum."""
-        out, *statistics = ragged.forward(*self._with_ropes(), self._parts(stream))
+        out, *statistics = ragged.forward(*self.operands, self._parts(stream))
         if self.packed:
-            order = self._stored_order()
-            statistics = [
-                layouts.reordered(layouts.from_heads(x, "TND"), order) for x in statistics
-            ]
+            statistics = [self._reorder(layouts.from_heads(x, "TND")) for x in statistics]
         maximum, total = (x.expand(*x.shape[:-1], COPIES) for x in statistics)
         return layouts.from_heads(out, self.layout), maximum, total
 
     def _by_head(self, name: str, tensor: Tensor, heads: int) -> Tensor:
         return layouts.by_head(name, tensor, self.layout, heads if "H" in self.layout else 0)
 
-    def _with_ropes(self) -> ragged.Operands:
-        q, k, v = self.operands
-        if self.query_rope is not None and self.key_rope is not None:
-            q = layouts.with_rope(q, self._by_head("query_rope", self.query_rope, q.shape[1]))
-            k = layouts.with_rope(k, self._by_head("key_rope", self.key_rope, k.shape[1]))
-        return q, k, v
-
-    def _stored_order(self) -> Tensor:
-        by_token = self.softmax_layout or not checks.has_values(self.query)
-        return layouts.stored_order(self.query, [] if by_token else [s.rows for s in self.spans])
+    def _reorder(self, statistic: Tensor, back: bool = False) -> Tensor:
+        runs = [] if self.softmax_layout else [span.rows for span in self.spans]
+        return layouts.reorder(statistic, runs, back)
 
     def _check_options(self, masking: Masking) -> None:
         checks.require(self.padding_mask is None, "padding_mask is reserved, and must be None.")
@@ -238,13 +222,12 @@ class FusionBackward(FusionAttention):
             self.keep_prob == 1 or (self.seed is not None and self.offset is not None),
             "with dropout, seed and offset are required: they are results of the forward pass.",
         )
-        saved, width, pse, sink = self._saved(), self.operands[0].shape[3], self.pse, self.sink
+        saved, pse, sink = self._saved(), self.pse, self.sink
+        width = self._by_head("query", self.query, self.head_num).shape[3]
         dpse = None if pse is None else pse.new_zeros(pse.shape, dtype=wide_dtype(self.query))
-        dsink = (
-            self.dy.new_empty(0, dtype=torch.float32) if sink is None else torch.zeros_like(sink)
-        )
+        dsink = self.dy.new_zeros(0 if sink is None else len(sink), dtype=wide_dtype(self.dy))
         dq, dk, dv = ragged.backward(
-            self._by_head("dy", self.dy, self.head_num), *self._with_ropes(), saved,
+            self._by_head("dy", self.dy, self.head_num), *self.operands, saved,
             self._parts(self.given_stream, dpse), dsink,
         )  # fmt: skip
         parts = {"query": dq[..., :width], "key": dk[..., :width], "value": dv}
@@ -257,10 +240,7 @@ class FusionBackward(FusionAttention):
     def _saved(self) -> core.Result:
         out, maximum, total = self.attention_in, self.softmax_max, self.softmax_sum
         if out is None or maximum is None or total is None:
-            checks.refuse(
-                "attention_in, softmax_max and softmax_sum are required: they are the forward "
-                "results."
-            )
+            checks.refuse("attention_in, softmax_max and softmax_sum are required.")
         (q, _, v), stored = self.operands, "TND" if self.packed else "BNSD"
         for name, x in ("dy", self.dy), ("attention_in", out):
             checks.require_shape(name, x, layouts.shape_in(self.layout, (*q.shape[:3], v.shape[3])))
@@ -270,10 +250,7 @@ class FusionBackward(FusionAttention):
         checks.limit_dtype([torch.float32], softmax_max=maximum, softmax_sum=total)
         statistics = [maximum[..., :1], total[..., :1]]
         if self.packed:
-            order = self._stored_order().argsort()
-            statistics = [
-                layouts.by_head("", layouts.reordered(x, order), "TND") for x in statistics
-            ]
+            statistics = [layouts.by_head("", self._reorder(x, True), "TND") for x in statistics]
         return core.Result(self._by_head("attention_in", out, self.head_num), *statistics)
 
 

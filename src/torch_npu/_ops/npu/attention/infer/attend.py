@@ -1,6 +1,7 @@
 """The computation behind the fused, prompt and incremental inference attention operators."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch_npu._ops.npu.attention.infer.call import Call
 from torch_npu._ops.npu.attention.layouts import Span
 from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 from torch_npu._ops.npu.quant.integers import unpack_int4
+
+_Reader = Callable[[int, Span], Tensor]  # gives a sequence's keys or values, by head
 
 
 def infer(call: Call) -> tuple[Tensor, Tensor]:
@@ -29,12 +32,12 @@ def infer(call: Call) -> tuple[Tensor, Tensor]:
     score_factor, result_factor = scales.whole_int8_factors(call)
     layout, lse_layout = call.result_layouts
     results = layouts.by_head("the result", result, layout, call.num_heads)
-    keys = _Keys(call, "key", call.key, call.key_shared_prefix, prefix)
-    values = _Keys(call, "value", call.value, call.value_shared_prefix, prefix)
-    ropes = None if call.key_rope is None else _Keys(call, "key_rope", call.key_rope)
+    keys = _reader(call, "key", call.key, call.key_shared_prefix, prefix)
+    values = _reader(call, "value", call.value, call.value_shared_prefix, prefix)
+    ropes = None if call.key_rope is None else _reader(call, "key_rope", call.key_rope, None, 0)
     for i, pattern in enumerate(masks.patterns(call, spans, prefix)):
         span = spans[i]
-        k, v = layouts.with_rope(keys.of(i, span), ropes and ropes.of(i, span)), values.of(i, span)
+        k, v = layouts.with_rope(keys(i, span), ropes(i, span) if ropes else None), values(i, span)
         if dequantisers:
             k, v = dequantisers[0].apply(k, call, i, span), dequantisers[1].apply(v, call, i, span)
         pattern = pattern._replace(scale=call.scale * score_factor, sink=call.learnable_sink)
@@ -55,29 +58,18 @@ def _queries(call: Call) -> Tensor:
     return query
 
 
-class _Keys:
-    """An argument that holds keys, values or their rotary parts, after `prefix` shared tokens."""
+def _reader(call: Call, name: str, own: Tensor, shared: Tensor | None, prefix: int) -> _Reader:
+    view, table = call.keys_view(name, own), call.block_table
 
-    def __init__(
-        self, call: Call, name: str, own: Tensor, shared: Tensor | None = None, prefix: int = 0
-    ) -> None:
-        self.table, self.heads, self.own = (
-            call.block_table,
-            call.kv_heads,
-            call.keys_view(name, own),
-        )
-        self.shared = None if shared is None else call.keys_view(name, shared)[:, :prefix]
-
-    def of(self, number: int, span: Span) -> Tensor:
-        """One sequence's, by head."""
-        if self.table is not None:
-            return unpack_int4(
-                layouts.from_pages(self.own, self.table[number], span.columns.stop, self.heads)
-            )
-        tokens = self.own[span.batches, span.columns]
-        if self.shared is not None:
-            tokens = torch.cat([self.shared, tokens], 1)
+    def read(number: int, span: Span) -> Tensor:
+        if table is not None:
+            return unpack_int4(layouts.from_pages(view, table[number], span.size[1], call.kv_heads))
+        tokens = view[span.batches, span.columns]
+        if shared is not None:
+            tokens = torch.cat([call.keys_view(name, shared)[:, :prefix], tokens], 1)
         return unpack_int4(tokens).transpose(1, 2)
+
+    return read
 
 
 def _prefix_length(call: Call) -> int:
@@ -94,13 +86,9 @@ def _prefix_length(call: Call) -> int:
 
 def _check_shapes(call: Call) -> None:
     key = call.keys_view("key", call.key)
-    checks.require(
-        call.latent == (call.key_rope is not None), "query_rope and key_rope go together."
-    )
-    checks.require(
-        (call.key_shared_prefix is None) == (call.value_shared_prefix is None),
-        "key_shared_prefix and value_shared_prefix go together.",
-    )
+    prefixes = call.key_shared_prefix, call.value_shared_prefix
+    checks.require_together(query_rope=call.query_rope, key_rope=call.key_rope)
+    checks.require_together(key_shared_prefix=prefixes[0], value_shared_prefix=prefixes[1])
     for name, tensor in ("value", call.value), ("key_rope", call.key_rope):
         if tensor is not None:
             checks.require(
@@ -109,38 +97,24 @@ def _check_shapes(call: Call) -> None:
                 f"key's {tuple(call.key.shape)}.",
             )
     if call.paged:
-        checks.require(
-            call.block_size == key.shape[1],
-            f"block_size is {call.block_size}, but key, of shape {tuple(call.key.shape)}, has "
-            f"blocks of {key.shape[1]} tokens.",
-        )
+        checks.require_choice("block_size, like that of key,", call.block_size, [key.shape[1]])
     else:
-        checks.require(
-            key.shape[0] == call.batch,
-            f"key has a batch of {key.shape[0]}, but query has {call.batch}.",
-        )
+        checks.require_choice("the batch size of key", key.shape[0], [call.batch])
     size = call.head_size("key", call.key)
     checks.require(size == call.size, f"key has heads of size {size}, but query has {call.size}.")
     if call.query_rope is not None and call.key_rope is not None:
-        rope = layouts.by_head("query_rope", call.query_rope, call.layout, call.num_heads)
-        wanted = (call.batch, call.tokens, call.head_size("key_rope", call.key_rope))
-        checks.require(
-            (rope.shape[0], *rope.shape[2:]) == wanted,
-            f"query_rope has shape {tuple(call.query_rope.shape)}, but it must have query's tokens "
-            f"and key_rope's head size, {wanted[2]}.",
-        )
-        checks.limit_choice("the head size of query_rope", wanted[2], [64])
-    if call.key_shared_prefix is not None and call.value_shared_prefix is not None:
+        width = call.head_size("key_rope", call.key_rope)
+        shape = layouts.shape_in(call.layout, (*call.q.shape[:3], width))
+        checks.require_shape("query_rope", call.query_rope, shape)
+        checks.limit_choice("the head size of query_rope", width, [64])
+    if prefixes[0] is not None and prefixes[1] is not None:
         checks.require(
             not (call.paged or call.packed or call.latent),
             "key_shared_prefix cannot go with block_table, query_rope or a packed layout.",
         )
-        tokens = call.keys_view("key_shared_prefix", call.key_shared_prefix).shape[1]
-        for name, own, given in (
-            ("key", key, call.key_shared_prefix),
-            ("value", call.keys_view("value", call.value), call.value_shared_prefix),
-        ):
-            shared = call.keys_view(f"{name}_shared_prefix", given)
+        tokens = call.keys_view("key_shared_prefix", prefixes[0]).shape[1]
+        for name, own, given in ("key", call.key, prefixes[0]), ("value", call.value, prefixes[1]):
+            own, shared = call.keys_view(name, own), call.keys_view(f"{name}_shared_prefix", given)
             checks.require(
                 shared.shape == (1, tokens, *own.shape[2:]) and shared.dtype == own.dtype,
                 f"{name}_shared_prefix must be like {name}, with a batch of 1 and {tokens} tokens.",
@@ -167,9 +141,8 @@ def _check_limits(call: Call) -> None:
         _check_latent_limits(call)
     else:
         checks.limit(call.sparse_mode != 9 or call.key.dim() == 5, "sparse_mode 9 needs query_rope")
-        checks.limit_range(
-            "num_heads / num_key_value_heads", call.num_heads // call.kv_heads, 1, 64
-        )
+        group = call.num_heads // call.kv_heads
+        checks.limit_range("num_heads / num_key_value_heads", group, 1, 64)
     if call.paged:
         _check_page_limits(call)
     elif call.decoding:

@@ -30,9 +30,12 @@ class Geometry:
     block_table: Tensor | None = None
     query_rope: Tensor | None = None
     softmax_lse_flag: bool = False
-    query_dtype: int | None = None
-    value_dtype: int | None = None
     out_dtype: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.require_choice("input_layout", self.input_layout, LAYOUTS)
+        counts = self.num_heads, self.num_key_value_heads
+        layouts.count_kv_heads(*counts, "num_heads", "num_key_value_heads")
 
     @property
     def layout(self) -> str:
@@ -54,11 +57,9 @@ class Geometry:
     def latent(self) -> bool:
         return self.query_rope is not None
 
-    @cached_property
+    @property
     def kv_heads(self) -> int:
-        return layouts.count_kv_heads(
-            ("num_heads", self.num_heads), ("num_key_value_heads", self.num_key_value_heads)
-        )
+        return self.num_key_value_heads or self.num_heads
 
     @cached_property
     def q(self) -> Tensor:
@@ -100,21 +101,17 @@ class Geometry:
         return pages.token_width(self.keys_view(name, tensor)) // self.kv_heads * values_in_each
 
     def blank_results(self) -> tuple[Tensor, Tensor]:
-        """Check the geometry. Give what queries that see nothing get: zeros, and an lse of inf."""
+        """What queries that see nothing get: zeros, and inf as the log-sum-exp."""
+        rows, (layout, lse_layout) = self.q.shape[:3], self.result_layouts
         quantised, dtype = self.quant_scale2 is not None, self.query.dtype
         halves = torch.float16 if self.query_rope is None else self.query_rope.dtype
-        named = dtype_codes.decode(
-            "out_dtype", self.out_dtype, [torch.int8] if quantised else checks.HALVES, halves
-        )
-        dtype_codes.refuse_overrides(query_dtype=self.query_dtype, value_dtype=self.value_dtype)
-        checks.require_choice("input_layout", self.input_layout, LAYOUTS)
+        allowed = [torch.int8] if quantised else checks.HALVES
+        named = dtype_codes.decode("out_dtype", self.out_dtype, allowed, halves)
         dtype = torch.int8 if quantised else named if dtype == torch.int8 else dtype
-        _, rows, (layout, lse_layout) = self.kv_heads, self.q.shape[:3], self.result_layouts
-        result = self.query.new_zeros(
-            layouts.shape_in(layout, (*rows, self.value_size)), dtype=dtype
-        )
+        shape = layouts.shape_in(layout, (*rows, self.value_size))
         lse_shape = layouts.shape_in(lse_layout, (*rows, 1)) if self.softmax_lse_flag else [0]
-        return result, self.query.new_full(lse_shape, torch.inf, dtype=torch.float32)
+        lse = self.query.new_full(lse_shape, torch.inf, dtype=torch.float32)
+        return self.query.new_zeros(shape, dtype=dtype), lse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,29 +168,5 @@ class PromptCall(Call):
     decoding = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class CallV2(Call):
     sparse_modes = (*Call.sparse_modes, 9)
-
-    key_dtype: int | None
-    query_rope_dtype: int | None
-    key_rope_dtype: int | None
-    key_shared_prefix_dtype: int | None
-    value_shared_prefix_dtype: int | None
-    dequant_scale_query_dtype: int | None
-    dequant_scale_key_dtype: int | None
-    dequant_scale_value_dtype: int | None
-    dequant_scale_key_rope_dtype: int | None
-
-    def __post_init__(self) -> None:
-        dtype_codes.refuse_overrides(
-            key_dtype=self.key_dtype,
-            query_rope_dtype=self.query_rope_dtype,
-            key_rope_dtype=self.key_rope_dtype,
-            key_shared_prefix_dtype=self.key_shared_prefix_dtype,
-            value_shared_prefix_dtype=self.value_shared_prefix_dtype,
-            dequant_scale_query_dtype=self.dequant_scale_query_dtype,
-            dequant_scale_key_dtype=self.dequant_scale_key_dtype,
-            dequant_scale_value_dtype=self.dequant_scale_value_dtype,
-            dequant_scale_key_rope_dtype=self.dequant_scale_key_rope_dtype,
-        )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.npu import spans
@@ -23,18 +24,13 @@ def find_spans(call: Call) -> list[Span]:
     room = core.UNLIMITED if call.paged else call.keys_view("key", call.key).shape[1]
     if call.packed:
         rows = spans.packed("actual_seq_lengths", ends, call.tokens, totals=True)
-        checks.limit(
-            ends[-1] == call.tokens,
-            f"actual_seq_lengths ends with {ends[-1]}, but it must end with query's "
-            f"{call.tokens} tokens",
-        )
+        count = len(rows)
+        checks.limit_choice("the last of actual_seq_lengths", ends[-1], [call.tokens])
         if call.paged:
-            columns = spans.padded(
-                "actual_seq_lengths_kv", key_lengths[: len(rows)], len(rows), room
-            )
+            columns = spans.padded("actual_seq_lengths_kv", key_lengths[:count], count, room)
         else:
             columns = spans.packed("actual_seq_lengths_kv", key_lengths, room, totals=True)
-        return layouts.paired(rows, columns[: len(rows)], packed=True)
+        return layouts.paired(rows, columns[:count], packed=True)
     lengths = [] if call.decoding else ends
     rows = _padded("actual_seq_lengths", lengths, call.batch, call.tokens, call.query_padding_size)
     columns = _padded("actual_seq_lengths_kv", key_lengths, call.batch, room, call.kv_padding_size)
@@ -51,9 +47,8 @@ def _padded(
     """With `padding`, sequences end that far from the right; otherwise they start on the left."""
     if not lengths:
         return [slice(0, room)] * batch
-    runs = spans.padded(
-        name, lengths * batch if len(lengths) == 1 else lengths[:batch], batch, room
-    )
+    lengths = lengths * batch if len(lengths) == 1 else lengths[:batch]
+    runs = spans.padded(name, lengths, batch, room)
     if padding is None:
         return runs
     end = room - max(0, int(padding))
@@ -75,13 +70,11 @@ def check(call: Call) -> None:
         checks.require(call.actual_seq_lengths_kv, "block_table needs actual_seq_lengths_kv.")
     sizes = {"query_padding_size": call.query_padding_size, "kv_padding_size": call.kv_padding_size}
     checks.limit_dtype([torch.int64], **sizes)
+    alone = not (call.paged or call.packed or call.key_shared_prefix is not None)
     for name, padding in sizes.items():
         checks.require_shape(name, padding, (1,), ())
-        checks.require(
-            padding is None
-            or not (call.paged or call.packed or call.key_shared_prefix is not None),
-            f"{name} cannot go with block_table, a shared prefix or a packed layout.",
-        )
+        rule = f"{name} cannot go with block_table, a shared prefix or a packed layout."
+        checks.require(padding is None or alone, rule)
     any_size = (call.num_heads, None, None)
     checks.require_shape("pse_shift", call.pse_shift, (batch, *any_size), (1, *any_size))
     bias_dtype = torch.float16 if call.query.dtype == torch.int8 else call.query.dtype
@@ -133,24 +126,21 @@ def patterns(call: Call, found: list[Span], prefix: int) -> Iterator[core.Patter
     for number, span in enumerate(found):
         rows, columns = span.size[0], prefix + span.size[1]
         top, left = (0, 0) if call.packed else (span.rows.start, span.columns.start)
-        window = Span(
-            slice(number, number + 1), slice(top, top + rows), slice(left, left + columns)
-        )
+        place = slice(top, top + rows), slice(left, left + columns)
+        window = Span(slice(number, number + 1), *place)
         pattern = sparse_modes.pattern(mode, window, call.pre_tokens, call.next_tokens)
         if call.pse_shift is not None:
             pattern = pattern._replace(bias=window.part_of("pse_shift", call.pse_shift))
         if mask is not None and not tree:
             pattern = pattern._replace(hidden=window.part_of("atten_mask", mask))
-        elif mask is not None:  # it is among the draft tokens, which are the last keys
-            square = (
-                mask[used : (used := used + rows**2)] if call.packed else mask[number, :rows, :rows]
-            )
-            checks.require(
-                square.numel() == rows**2, "atten_mask needs a square for each sequence."
-            )
-            checks.require(rows <= columns, "with sparse_mode 9, queries cannot outnumber keys.")
-            hidden = torch.nn.functional.pad(
-                square.reshape(1, 1, rows, rows) != 0, (columns - rows, 0)
-            )
-            pattern = pattern._replace(hidden=core.table(hidden))
+        elif mask is not None:
+            square = mask[used : used + rows**2] if call.packed else mask[number, :rows, :rows]
+            pattern, used = pattern._replace(hidden=_tree(square, rows, columns)), used + rows**2
         yield pattern
+
+
+def _tree(square: Tensor, rows: int, columns: int) -> core.Term:
+    """A mask among the draft tokens, which are the last keys."""
+    checks.require(square.numel() == rows**2, "atten_mask needs a square for each sequence.")
+    checks.require(rows <= columns, "with sparse_mode 9, queries cannot outnumber keys.")
+    return core.table(functional.pad(square.reshape(1, 1, rows, rows) != 0, (columns - rows, 0)))

@@ -1,13 +1,12 @@
 """The schemas of the inference attention operators, which differ mainly in their names."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.binding import Arguments
-from torch_npu._ops.define.forms import Out, Run, Workspace
+from torch_npu._ops.define.forms import Form, Out, Refuses, Run, Workspace
 from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, Function, operator
 from torch_npu._ops.define.twins import HiddenWrites
 from torch_npu._ops.npu.attention.infer.attend import infer
@@ -37,6 +36,11 @@ _V1 = (
     "int inner_precise=0, int block_size=0, int antiquant_mode=0, int key_antiquant_mode=0, "
     "int value_antiquant_mode=0, bool softmax_lse_flag=False"
 )
+_OVERRIDES = (
+    "query_dtype key_dtype value_dtype query_rope_dtype key_rope_dtype key_shared_prefix_dtype "
+    "value_shared_prefix_dtype dequant_scale_query_dtype dequant_scale_key_dtype "
+    "dequant_scale_value_dtype dequant_scale_key_rope_dtype"
+)
 _V2 = (
     _QKV
     + _optional("Tensor", "query_rope key_rope pse_shift atten_mask")
@@ -50,12 +54,7 @@ _V2 = (
     + f"int num_query_heads=1, int num_key_value_heads=0, float softmax_scale=1.0, {_WINDOW}"
     "int sparse_mode=0, int block_size=0, int query_quant_mode=0, int key_quant_mode=0, "
     "int value_quant_mode=0, int inner_precise=0, bool return_softmax_lse=False, "
-    + _optional(
-        "int",
-        "query_dtype key_dtype value_dtype query_rope_dtype key_rope_dtype key_shared_prefix_dtype "
-        "value_shared_prefix_dtype dequant_scale_query_dtype dequant_scale_key_dtype "
-        "dequant_scale_value_dtype dequant_scale_key_rope_dtype",
-    )
+    + _optional("int", _OVERRIDES)
     + "int? out_dtype=None"
 )
 _V1_NAMES_OF_V2 = {
@@ -87,24 +86,23 @@ class _IntoList(Out):
 
 
 def _with_forms(
-    name: str, parameters: str, reserved: str, aliases: dict[str, str]
-) -> Callable[[Function], Function]:
+    name: str, parameters: str, reserved: str, overrides: str = "", **options: Any
+) -> Any:
     def register(function: Function) -> Function:
-        options: Any = {"chips": A2_A3, "aliases": aliases, "no_effect": reserved}
-        operator(f"{name}({parameters}) -> (Tensor, Tensor)", **options)(function)
-        workspace = f"_{name}_get_max_workspace({parameters}) -> Tensor"
-        operator(workspace, form=Workspace(), **options)(function)
-        return operator(
-            f"{name}.out({parameters}, Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)",
-            form=_IntoList("out"),
-            hidden_writes=HiddenWrites(["out"], 0, lambda arguments: tuple(arguments["out"])),
-            **options | {"no_effect": f"{reserved} workspace"},
-        )(function)
+        def define(schema: str, form: Form, unused: str = reserved, **more: Any) -> Function:
+            form = Refuses(overrides=overrides, then=form)
+            return operator(schema, A2_A3, form=form, no_effect=unused, **options, **more)(function)
+
+        define(f"{name}({parameters}) -> (Tensor, Tensor)", Form())
+        define(f"_{name}_get_max_workspace({parameters}) -> Tensor", Workspace())
+        out = f"{name}.out({parameters}, Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)"
+        writes = HiddenWrites(["out"], 0, lambda arguments: tuple(arguments["out"]))
+        return define(out, _IntoList("out"), f"{reserved} workspace", hidden_writes=writes)
 
     return register
 
 
-@_with_forms("npu_fused_infer_attention_score", _V1, "key_rope_antiquant_scale", {})
+@_with_forms("npu_fused_infer_attention_score", _V1, "key_rope_antiquant_scale")
 def fused_infer_attention(call: Call) -> tuple[Tensor, Tensor]:
     """Attention for prompts and decoding steps, to plain, paged or quantised keys.
 
@@ -165,8 +163,8 @@ def fused_infer_attention(call: Call) -> tuple[Tensor, Tensor]:
 
 
 @_with_forms(
-    "npu_fused_infer_attention_score_v2", _V2, "dequant_scale_key_rope quant_scale_p",
-    _V1_NAMES_OF_V2,
+    "npu_fused_infer_attention_score_v2", _V2, "dequant_scale_key_rope quant_scale_p", _OVERRIDES,
+    aliases=_V1_NAMES_OF_V2,
 )  # fmt: skip
 def fused_infer_attention_v2(call: CallV2) -> tuple[Tensor, Tensor]:
     """`npu_fused_infer_attention_score` under new names, with sinks, tree masks and int8 MLA.
@@ -187,10 +185,6 @@ def fused_infer_attention_v2(call: CallV2) -> tuple[Tensor, Tensor]:
             for each token and head, and 3.
         learnable_sink: a further bfloat16 score for each head, in the packed layouts.
         out_dtype: the result's, for an int8 query.
-        query_dtype, key_dtype, value_dtype, query_rope_dtype, key_rope_dtype,
-            key_shared_prefix_dtype, value_shared_prefix_dtype, dequant_scale_query_dtype,
-            dequant_scale_key_dtype, dequant_scale_value_dtype, dequant_scale_key_rope_dtype: are
-            for the Ascend 950, and must be None.
 
     Returns:
         out and softmax_lse, as the first version does. Its differences from the chip hold too.
@@ -214,6 +208,7 @@ def fused_infer_attention_v2(call: CallV2) -> tuple[Tensor, Tensor]:
     "int num_key_value_heads=0, bool return_softmax_lse=False, Tensor? query_rope=None, "
     "int? out_dtype=None) -> (Tensor, Tensor)",
     A2_A3,
+    form=Refuses(overrides="query_dtype value_dtype"),
     aliases=_V1_NAMES_OF_V2,
 )
 def infer_output(geometry: Geometry) -> tuple[Tensor, Tensor]:
@@ -225,8 +220,7 @@ def infer_output(geometry: Geometry) -> tuple[Tensor, Tensor]:
         query, value, input_layout, block_table, num_key_value_heads, query_rope: as they will be
             in that call.
         quant_scale2, num_heads, softmax_lse_flag: likewise, in the first version.
-        quant_scale_out, num_query_heads, return_softmax_lse, query_dtype, value_dtype, out_dtype:
-            likewise, in the second.
+        quant_scale_out, num_query_heads, return_softmax_lse, out_dtype: likewise, in the second.
 
     Returns:
         out and softmax_lse, with the shapes and dtypes of that call's results.
@@ -245,11 +239,7 @@ def infer_output(geometry: Geometry) -> tuple[Tensor, Tensor]:
     'str input_layout="BSH", int num_key_value_heads=0, int[]? actual_seq_lengths_kv=None, '
     "int sparse_mode=0) -> Tensor",
     ALL_CHIPS,
-    aliases={
-        "deq_scale1": "dequant_scale1",
-        "deq_scale2": "dequant_scale2",
-        "scale_value": "scale",
-    },
+    aliases={"scale_value": "scale"} | {f"deq_scale{i}": f"dequant_scale{i}" for i in (1, 2)},
     no_effect="padding_mask",
 )
 def prompt_flash_attention(call: PromptCall) -> Tensor:

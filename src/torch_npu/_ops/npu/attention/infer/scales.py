@@ -27,10 +27,7 @@ class Dequantiser(NamedTuple):
         scale, heads, rows = self.scale, call.kv_heads, call.sequence_count
         checks.require_shape(self.name.replace("scale", "offset"), self.offset, scale.shape)
         if self.mode == _BY_CHANNEL:
-            checks.require(
-                scale.numel() in (1, heads * size),
-                f"{self.name} has {scale.numel()} values, but it must have 1 or {heads * size}.",
-            )
+            _require_count(self.name, scale, 1, heads * size)
         elif self.mode == _BY_HEAD:
             checks.require_shape(self.name, scale, (heads,))
         elif self.mode in (_BY_TOKEN, _BY_TOKEN_AND_HEAD):
@@ -68,11 +65,8 @@ def dequantisers(call: Call) -> list[Dequantiser]:
     """One for keys and one for values, or none."""
     scales = call.key_antiquant_scale, call.value_antiquant_scale
     offsets = call.key_antiquant_offset, call.value_antiquant_offset
-    for kind, pair in ("scale", scales), ("offset", offsets):
-        checks.require(
-            (pair[0] is None) == (pair[1] is None),
-            f"key_antiquant_{kind} and value_antiquant_{kind} go together.",
-        )
+    checks.require_together(key_antiquant_scale=scales[0], value_antiquant_scale=scales[1])
+    checks.require_together(key_antiquant_offset=offsets[0], value_antiquant_offset=offsets[1])
     found = []
     if scales[0] is not None and scales[1] is not None:
         modes = call.key_antiquant_mode, call.value_antiquant_mode
@@ -81,11 +75,8 @@ def dequantisers(call: Call) -> list[Dequantiser]:
             checks.require_choice(name + "mode", modes[i], range(6))
             checks.limit_choice(name + "mode", modes[i], range(6 if call.tokens == 1 else 2))
             found.append(Dequantiser(name + "scale", scale, offsets[i], modes[i]))
-        checks.limit(
-            modes[0] == modes[1] or modes == (0, 1),
-            f"key_antiquant_mode and value_antiquant_mode are {modes}, but they must be equal or "
-            "(0, 1)",
-        )
+        pairs = [(0, 1), (modes[0], modes[0])]
+        checks.limit_choice("(key_antiquant_mode, value_antiquant_mode)", modes, pairs)
     elif (both := call.antiquant_scale) is not None:
         checks.require_choice("antiquant_mode", call.antiquant_mode, (0, 1))
         checks.require(both.shape[:1] == (2,), "antiquant_scale must have a first size of 2.")
@@ -94,10 +85,8 @@ def dequantisers(call: Call) -> list[Dequantiser]:
             offset = None if call.antiquant_offset is None else call.antiquant_offset[i]
             found.append(Dequantiser("antiquant_scale", scale, offset, call.antiquant_mode))
     else:
-        checks.require(
-            call.antiquant_offset is None and call.key_antiquant_offset is None,
-            "an offset for key and value needs their scales.",
-        )
+        unused = call.antiquant_offset is None and offsets[0] is None
+        checks.require(unused, "an offset for key and value needs their scales.")
     for dequantiser, size in zip(found, (call.size, call.value_size), strict=False):
         dequantiser.check(call, size)
     _check_what_is_quantised(call, bool(found))
@@ -138,7 +127,7 @@ def _check_what_is_quantised(call: Call, has_kv_scales: bool) -> None:
         wanted = "dequant_scale_query" if call.query_quant_mode is not None else names
         checks.require(len(whole) == 3 and not has_kv_scales, f"an int8 query needs {wanted}.")
         for name, scale in whole.items():
-            checks.require(scale.numel() == 1, f"{name} must be one number.")
+            _require_count(name, scale, 1)
             checks.limit_dtype([torch.float32, torch.uint64, torch.int64], **{name: scale})
         checks.limit(
             not (call.decoding or call.paged or call.packed),
@@ -149,14 +138,8 @@ def _check_what_is_quantised(call: Call, has_kv_scales: bool) -> None:
 def query_scales(call: Call, scales: Tensor) -> Tensor:
     """By head, from a tensor in the query's layout."""
     shape = (*call.query.shape[:-1], call.num_heads if call.layout == "BSH" else 1)
-    checks.require(
-        scales.numel() == call.batch * call.tokens * call.num_heads,
-        f"dequant_scale_query has shape {tuple(scales.shape)}, but it must have a value for each "
-        "token and head.",
-    )
-    return layouts.by_head(
-        "dequant_scale_query", scales.reshape(shape), call.layout, call.num_heads
-    )
+    _require_count("dequant_scale_query", scales, call.batch * call.tokens * call.num_heads)
+    return layouts.by_head("", scales.reshape(shape), call.layout, call.num_heads)
 
 
 def whole_int8_factors(call: Call) -> tuple[float, float]:
@@ -172,11 +155,7 @@ def check_result_scale(call: Call) -> None:
     if scale is None:
         checks.require(offset is None, "quant_offset2 needs quant_scale2.")
         return
-    channels = call.num_heads * call.value_size
-    checks.require(
-        scale.numel() in (1, channels),
-        f"quant_scale2 has {scale.numel()} values, but it must have 1 or {channels}.",
-    )
+    _require_count("quant_scale2", scale, 1, call.num_heads * call.value_size)
     checks.require_shape("quant_offset2", offset, scale.shape)
     allowed = [torch.float32, *{torch.bfloat16} & {call.query.dtype}]
     checks.limit_same_dtype(allowed, quant_scale2=scale, quant_offset2=offset)
@@ -187,6 +166,9 @@ def quantise_result(result: Tensor, call: Call) -> Tensor:
     if scale is None:
         return result
     shape = (call.num_heads, 1, -1) if scale.numel() > 1 else ()
-    return quantise(
-        result * scale.reshape(shape) + (0 if offset is None else offset.reshape(shape))
-    )
+    shift = 0 if offset is None else offset.reshape(shape)
+    return quantise(result * scale.reshape(shape) + shift)
+
+
+def _require_count(name: str, scale: Tensor, *counts: int) -> None:
+    checks.require_choice(f"the number of values in {name}", scale.numel(), counts)

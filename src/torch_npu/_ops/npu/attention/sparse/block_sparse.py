@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, ragged
 
@@ -38,11 +38,8 @@ class Backward(Blocks):
 
 
 def _prepare(call: Blocks) -> tuple[ragged.Operands, ragged.Parts]:
-    layout, mask, shape = (
-        call.q_input_layout,
-        call.block_sparse_mask,
-        call.block_shape or [128, 128],
-    )
+    layout, mask = call.q_input_layout, call.block_sparse_mask
+    shape = call.block_shape or [128, 128]
     checks.require_choice("q_input_layout", layout, ("TND", "BNSD"))
     checks.require_choice("kv_input_layout", call.kv_input_layout, [layout])
     q, k, v = layouts.all_by_head(layout, query=call.query, key=call.key, value=call.value)
@@ -59,10 +56,7 @@ def _prepare(call: Blocks) -> tuple[ragged.Operands, ragged.Parts]:
     checks.limit_choice("the width of a head", q.shape[3], (64, 128))
 
     rows, columns = call.actual_seq_lengths, call.actual_seq_lengths_kv
-    checks.require(
-        bool(rows) == bool(columns),
-        "actual_seq_lengths and actual_seq_lengths_kv must be given together.",
-    )
+    checks.require_together(actual_seq_lengths=rows or None, actual_seq_lengths_kv=columns or None)
     if layout == "TND":
         rows, columns = (list(itertools.accumulate(given or ())) for given in (rows, columns))
     lengths = ("actual_seq_lengths", rows), ("actual_seq_lengths_kv", columns)
@@ -84,16 +78,6 @@ def _prepare(call: Blocks) -> tuple[ragged.Operands, ragged.Parts]:
     return (q, k, v), zip(spans, patterns, strict=True)
 
 
-def _gradient(call: Call, dout: Tensor) -> dict[str, Tensor]:
-    checks.limit(call.softmax_lse_flag, "the backward pass needs softmax_lse_flag=1")
-    grads = torch.ops.npu.npu_block_sparse_attention_backward(
-        dout, call.query, call.key, call.value, *call.results, call.block_sparse_mask,
-        call.block_shape, call.actual_seq_lengths, call.actual_seq_lengths_kv, call.q_input_layout,
-        call.kv_input_layout, call.num_key_value_heads, call.scale_value,
-    )  # fmt: skip
-    return named("query key value", grads)
-
-
 @operator(
     "npu_block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor block_sparse_mask, "
     "int[] block_shape, *, str q_input_layout='TND', str kv_input_layout='TND', "
@@ -101,8 +85,11 @@ def _gradient(call: Call, dout: Tensor) -> dict[str, Tensor]:
     "int[]? actual_seq_lengths=None, int[]? actual_seq_lengths_kv=None, int? softmax_lse_flag=0)"
     " -> (Tensor, Tensor)",
     A2_A3,
-    gradient=Gradient(_gradient, saved_results=[0, 1]),
-)
+    gradient=through(
+        "npu_block_sparse_attention_backward", "query key value", attention_out=0, softmax_lse=1,
+        check=lambda call: checks.limit(call.softmax_lse_flag, "a gradient needs softmax_lse_flag"),
+    ),
+)  # fmt: skip
 def block_sparse_attention(call: Blocks) -> tuple[Tensor, Tensor]:
     """Attention in which a mask picks whole blocks of scores.
 

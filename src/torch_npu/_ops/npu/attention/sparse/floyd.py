@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import named, through
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention.layouts import COPIES
@@ -58,20 +58,14 @@ def _scores(q: Tensor, k_ij: Tensor, k_jk: Tensor, mask: Tensor | None, scale: f
     )
 
 
-def _gradient(call: Call, dout: Tensor) -> dict[str, Tensor]:
-    maximum, total, out = call.results
-    grads = torch.ops.npu.npu_fused_floyd_attention_backward(
-        dout, *(getattr(call, name) for name in _INPUTS.split()), out, maximum, total,
-        atten_mask=call.atten_mask, scale_value=call.scale_value,
-    )  # fmt: skip
-    return named(_INPUTS, grads)
-
-
 @operator(
     f"npu_fused_floyd_attention({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     A2_A3,
-    gradient=Gradient(_gradient, outputs=[2], saved_results=[0, 1, 2]),
-)
+    gradient=through(
+        "npu_fused_floyd_attention_backward", _INPUTS, outputs=[2], softmax_max=0, softmax_sum=1,
+        attention_out=2,
+    ),
+)  # fmt: skip
 def floyd_attention(
     q: Tensor, k_ij: Tensor, v_ij: Tensor, k_jk: Tensor, v_jk: Tensor, mask: Tensor | None,
     scale: float,

@@ -14,15 +14,13 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.precision import wide, wide_dtype
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, sparse_modes
-from torch_npu._ops.npu.attention.layouts import Lengths, Span
-from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.attention.layouts import Span
+from torch_npu._ops.npu.attention.sparse.sequences import WINDOW, Sequences
 
-_NO_LIMIT = 2**63 - 1
-WINDOW = f"int? sparse_mode=3, int? pre_tokens={_NO_LIMIT}, int? next_tokens={_NO_LIMIT}"
 _LENGTHS = "Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None"
 _PICKING = (
     f'{_LENGTHS}, Tensor? block_table=None, str layout_query="BSND", str layout_key="BSND", '
@@ -43,23 +41,13 @@ class Indexer:
     """Checked operands, viewed by head, and the sums that become their gradients."""
 
     def __init__(self, layout: str, query: Tensor, key: Tensor, weights: Tensor) -> None:
-        checks.require_choice("the layout", layout, ("BSND", "TND"))
         checks.require_shape("weights", weights, query.shape[:-1])
         self.layout, self.operands = layout, (query, key, weights)
         self.q, self.w = layouts.all_by_head(layout, query=query, weights=weights[..., None])
-        checks.require_rank("the index key", key, 3, 4)
         checks.require_shape("the index key", key, (*key.shape[:-2], 1, query.shape[-1]))
         self.k = layouts.by_head("key", key, "TND" if key.dim() == 3 else "BSND")
         checks.limit_range("the number of index heads", self.q.shape[1], 1, 64)
         checks.limit_choice("the width of an index head", self.q.shape[3], [128])
-        self.sums: list[Tensor] = []
-
-    def spans(self, queries: Lengths, keys: Lengths) -> list[Span]:
-        """For a key in the query's layout. In layout TND, the lengths are running totals."""
-        query, key, _ = self.operands
-        batches = query.shape[: query.dim() - 3]
-        checks.require_shape("the index key", key, (*batches, None, None, None))
-        return layouts.find_spans(self.q, self.k, self.layout == "TND", queries, keys)
 
     def chunks(self, span: Span, mode: int, keys: Tensor | None = None) -> Iterator[Chunk]:
         after = sparse_modes.pattern(mode, span).after
@@ -74,7 +62,7 @@ class Indexer:
             yield Chunk(chunk, activations, scores.masked_fill_(hidden, -math.inf), hidden)
 
     def add_gradient(self, chunk: Chunk, dscores: Tensor) -> None:
-        (dq, dk, dw), span = self._sums(), chunk.span
+        (dq, dk, dw), span = self._sums, chunk.span
         dproducts = dscores * span.queries(self.w) * (chunk.activations > 0)
         span.queries(dq).copy_(dproducts @ wide(span.keys(self.k)))
         span.keys(dk).add_(dproducts.flatten(1, 2).mT @ wide(span.queries(self.q)).flatten(1, 2))
@@ -83,7 +71,7 @@ class Indexer:
     def gradients(self) -> list[Tensor]:
         return [
             layouts.from_heads(total, self.layout).reshape(operand.shape).to(operand.dtype)
-            for total, operand in zip(self._sums(), self.operands, strict=True)
+            for total, operand in zip(self._sums, self.operands, strict=True)
         ]
 
     def picks(self, name: str, tensor: Tensor) -> Tensor:
@@ -92,18 +80,15 @@ class Indexer:
         checks.require_shape(name, tensor, (*rows, 1, None), (*rows, None))
         return layouts.by_head(name, tensor.reshape(*rows, 1, tensor.shape[-1]), self.layout)
 
+    @functools.cached_property
     def _sums(self) -> list[Tensor]:
-        if not self.sums:
-            self.sums = [
-                t.new_zeros(t.shape, dtype=wide_dtype(t)) for t in (self.q, self.k, self.w)
-            ]
-        return self.sums
+        return [t.new_zeros(t.shape, dtype=wide_dtype(t)) for t in (self.q, self.k, self.w)]
 
 
-def half_indexer(layout: str | None, query: Tensor, key: Tensor, weights: Tensor) -> Indexer:
+def half_indexer(layout: str, query: Tensor, key: Tensor, weights: Tensor) -> Indexer:
     checks.limit_same_dtype(checks.HALVES, query=query, key=key)
     checks.limit_dtype([query.dtype, torch.float32], weights=weights)
-    return Indexer(layout or "BSND", query, key, weights)
+    return Indexer(layout, query, key, weights)
 
 
 def scattered(chunk: Chunk, indices: Tensor, values: Tensor) -> Tensor:
@@ -115,48 +100,14 @@ def scattered(chunk: Chunk, indices: Tensor, values: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring:
-    query: Tensor
-    key: Tensor
+class Picking(Sequences):
     weights: Tensor
-    actual_seq_lengths_query: Tensor | None
-    actual_seq_lengths_key: Tensor | None
-    layout_query: str | None
-    sparse_mode: int | None
-    pre_tokens: int | None
-    next_tokens: int | None
-
-    def __post_init__(self) -> None:
-        checks.require_choice("sparse_mode", self.mode, (0, 3))
-        checks.require(
-            {self.pre_tokens, self.next_tokens} <= {None, _NO_LIMIT},
-            "pre_tokens and next_tokens are reserved, and must keep their defaults.",
-        )
-
-    @property
-    def mode(self) -> int:
-        return self.sparse_mode or 0
-
-    def lengths(self) -> list[Lengths]:
-        given = {"actual_seq_lengths_query": self.actual_seq_lengths_query}
-        given["actual_seq_lengths_key"] = self.actual_seq_lengths_key
-        for name, tensor in given.items():
-            checks.require_rank(name, tensor, 1)
-        checks.limit_dtype([torch.int32], **given)
-        return [(name, None if t is None else t.tolist()) for name, t in given.items()]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Picking(Scoring):
-    block_table: Tensor | None
-    layout_key: str
     sparse_count: int
     return_value: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantised(Picking):
-    layout_query: str
     query_dequant_scale: Tensor
     key_dequant_scale: Tensor
     query_quant_mode: int
@@ -164,53 +115,24 @@ class Quantised(Picking):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backward(Scoring):
+class Backward(Sequences):
+    weights: Tensor
     dy: Tensor
     sparse_indices: Tensor
 
 
-def _sequences(
-    call: Picking, indexer: Indexer, key_scale: Tensor | None
-) -> Iterator[tuple[Span, Tensor]]:
-    """Each sequence with its keys, which are dequantised if they have scales."""
-    tensors, table = [t for t in (call.key, key_scale) if t is not None], call.block_table
-    if table is None:
-        spans = indexer.spans(*call.lengths())
-    else:
-        spans = layouts.find_spans(indexer.q, None, indexer.layout == "TND", *call.lengths())
-        checks.require_rank("key", call.key, 4)
-        pages.check_table("block_table", table, len(spans))
-        checks.limit_multiple("the size of a page", call.key.shape[1], 16)
-    for i, span in enumerate(spans):
-        if table is None:
-            parts = [span.keys(layouts.by_head("key", t, indexer.layout)) for t in tensors]
-        else:
-            parts = [layouts.from_pages(t, table[i], span.size[1], 1) for t in tensors]
-        yield span, functools.reduce(torch.mul, map(wide, parts))
-
-
-def _gradient(call: Call, dvalues: Tensor) -> dict[str, Tensor]:
-    checks.require(call.return_value, "the gradient needs return_value=True.")
-    grads = torch.ops.npu.npu_lightning_indexer_grad(
-        call.query, call.key, dvalues, call.results[0], call.weights, call.actual_seq_lengths_query,
-        call.actual_seq_lengths_key, call.layout_query, call.sparse_mode,
-    )  # fmt: skip
-    return named("query key weights", grads)
-
-
-def _pick(
-    call: Picking, indexer: Indexer, key_scale: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    query, layout, count = indexer.operands[0], indexer.layout, call.sparse_count
-    checks.require_choice("layout_key", call.layout_key, [layout, "PA_BSND"])
-    checks.require(
-        (call.block_table is None) == (call.layout_key == layout),
-        "block_table goes with layout_key PA_BSND.",
-    )
+def _pick(call: Picking, indexer: Indexer, *key_scale: Tensor) -> tuple[Tensor, Tensor]:
+    query, layout, count = indexer.operands[0], call.layout, call.sparse_count
+    tensors, table = (call.key, *key_scale), call.block_table
     checks.require(count > 0, f"sparse_count is {count}, but it must be positive.")
     shape = (*query.shape[:-2], 1, count)
     indices, values = query.new_full(shape, -1, dtype=torch.int32), query.new_full(shape, -math.inf)
-    for span, keys in _sequences(call, indexer, key_scale) if checks.has_values(query) else ():
+    for i, span in enumerate(call.spans()):
+        if table is None:
+            parts = [span.keys(layouts.by_head("key", tensor, layout)) for tensor in tensors]
+        else:
+            parts = [layouts.from_pages(tensor, table[i], span.size[1], 1) for tensor in tensors]
+        keys = functools.reduce(torch.mul, map(wide, parts))
         for chunk in indexer.chunks(span, call.mode, keys):
             ranked = chunk.scores.sort(descending=True, stable=True)
             best, where = (tensor[..., :count] for tensor in ranked)
@@ -224,8 +146,12 @@ def _pick(
     f"npu_lightning_indexer(Tensor query, Tensor key, Tensor weights, *, {_PICKING}, "
     "bool return_value=False) -> (Tensor, Tensor)",
     A2_A3,
-    gradient=Gradient(_gradient, outputs=[1], saved_results=[0]),
-)
+    gradient=through(
+        "npu_lightning_indexer_grad", "query key weights", outputs=[1], sparse_indices=0,
+        renamed={"layout": "layout_query"},
+        check=lambda call: checks.require(call.return_value, "a gradient needs return_value=True."),
+    ),
+)  # fmt: skip
 def lightning_indexer(call: Picking) -> tuple[Tensor, Tensor]:
     """Picks each query's keys for sparse attention.
 
@@ -254,9 +180,7 @@ def lightning_indexer(call: Picking) -> tuple[Tensor, Tensor]:
         count <= 2048 or count in range(3072, 8193, 1024),
         f"sparse_count is {count}, but above 2048 it must be a multiple of 1024, up to 8192",
     )
-    indices, values = _pick(
-        call, half_indexer(call.layout_query, call.query, call.key, call.weights)
-    )
+    indices, values = _pick(call, half_indexer(call.layout, call.query, call.key, call.weights))
     return indices, values if call.return_value else call.query.new_empty(0)
 
 
@@ -285,12 +209,8 @@ def quantised_lightning_indexer(call: Quantised) -> Tensor:
 
     Evidence: op-plugin's torch_npu-npu_quant_lightning_indexer.md.
     """
-    query, key, query_scale, key_scale = (
-        call.query,
-        call.key,
-        call.query_dequant_scale,
-        call.key_dequant_scale,
-    )
+    query, key = call.query, call.key
+    query_scale, key_scale = call.query_dequant_scale, call.key_dequant_scale
     checks.require_choice("query_quant_mode", call.query_quant_mode, [0])
     checks.require_choice("key_quant_mode", call.key_quant_mode, [0])
     checks.require_shape("query_dequant_scale", query_scale, query.shape[:-1])
@@ -299,7 +219,7 @@ def quantised_lightning_indexer(call: Quantised) -> Tensor:
     scales = {"query_dequant_scale": query_scale, "key_dequant_scale": key_scale}
     checks.limit_dtype([torch.float16], weights=call.weights, **scales)
     checks.limit_range("sparse_count", call.sparse_count, 1, 2048)
-    indexer = Indexer(call.layout_query, wide(query) * query_scale[..., None], key, call.weights)
+    indexer = Indexer(call.layout, wide(query) * query_scale[..., None], key, call.weights)
     return _pick(call, indexer, key_scale[..., None])[0]
 
 
@@ -325,11 +245,11 @@ def lightning_indexer_grad(call: Backward) -> list[Tensor]:
 
     Evidence: op-plugin's op_plugin_functions.yaml.
     """
-    indexer = half_indexer(call.layout_query, call.query, call.key, call.weights)
+    indexer = half_indexer(call.layout, call.query, call.key, call.weights)
     dy, indices = indexer.picks("dy", call.dy), indexer.picks("sparse_indices", call.sparse_indices)
     checks.require(dy.shape == indices.shape, "dy must have a value for each of sparse_indices.")
     checks.limit_dtype([torch.int32], sparse_indices=indices)
-    for span in indexer.spans(*call.lengths()) if checks.has_values(dy) else ():
+    for span in call.spans():
         for chunk in indexer.chunks(span, call.mode):
             dscores = scattered(chunk, chunk.span.queries(indices), chunk.span.queries(dy))
             indexer.add_gradient(chunk, dscores)

@@ -12,13 +12,8 @@ from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide, wide_dtype
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import layouts
-from torch_npu._ops.npu.attention.sparse.indexer import (
-    WINDOW,
-    Chunk,
-    Indexer,
-    half_indexer,
-    scattered,
-)
+from torch_npu._ops.npu.attention.sparse.indexer import Chunk, Indexer, half_indexer, scattered
+from torch_npu._ops.npu.attention.sparse.sequences import WINDOW
 from torch_npu._ops.npu.attention.sparse_modes import Mode
 
 _INDEXER = "Tensor query_index, Tensor key_index, Tensor weights"
@@ -65,15 +60,20 @@ class SparseLoss(Loss):
 
 def _indexer(call: Scoring) -> Indexer:
     checks.require_choice("sparse_mode", call.sparse_mode, (3, None))
-    indexer = half_indexer(call.layout, call.query_index, call.key_index, call.weights)
+    layout, query, key = call.layout or "BSND", call.query_index, call.key_index
+    checks.require_choice("layout", layout, ("BSND", "TND"))
+    checks.require_shape("key_index", key, (*query.shape[: len(layout) - 3], None, None, None))
+    indexer = half_indexer(layout, query, key, call.weights)
     checks.limit_choice("the number of index heads", indexer.q.shape[1], (8, 16, 32, 64))
     return indexer
 
 
 def _chunks(indexer: Indexer, call: Scoring) -> Iterator[Chunk]:
-    ends = (call.actual_seq_qlen, call.actual_seq_klen) if indexer.layout == "TND" else (None, None)
+    packed = indexer.layout == "TND"
+    own, keys = (call.actual_seq_qlen, call.actual_seq_klen) if packed else (None, None)
     if checks.has_values(indexer.q):
-        for span in indexer.spans(("actual_seq_qlen", ends[0]), ("actual_seq_klen", ends[1])):
+        ends = ("actual_seq_qlen", own), ("actual_seq_klen", keys)
+        for span in layouts.find_spans(indexer.q, indexer.k, packed, *ends):
             checks.require(span.size[0] <= span.size[1], "a sequence has more queries than keys.")
             yield from indexer.chunks(span, Mode.BOTTOM_RIGHT_CAUSAL)
 
@@ -85,23 +85,14 @@ def _statistics_shape(indexer: Indexer, heads: int) -> list[int]:
 
 def _attention(indexer: Indexer, call: Loss) -> Callable[[Chunk], Tensor]:
     """Check the attention's operands, and return what gives a chunk's mean probabilities."""
-    ropes = {"query_rope": call.query_rope, "key_rope": call.key_rope}
-    given = {"query": call.query, "key": call.key} | {
-        n: t for n, t in ropes.items() if t is not None
-    }
-    checks.require(len(given) != 3, "query_rope and key_rope must be given together.")
-    checks.limit_same_dtype([indexer.q.dtype], **given)
-    q, k, *rope = layouts.all_by_head(indexer.layout, **given)
+    checks.require_shape("query", call.query, (*call.query_index.shape[:-2], None, None))
+    checks.require_shape("key", call.key, (*call.key_index.shape[:-2], None, None))
+    checks.limit_same_dtype([indexer.q.dtype], query=call.query, key=call.key)
+    layouts.check_ropes(call.query, call.key, call.query_rope, call.key_rope)
+    q = layouts.by_head("query", layouts.with_rope(call.query, call.query_rope), indexer.layout)
+    k = layouts.by_head("key", layouts.with_rope(call.key, call.key_rope), indexer.layout)
     layouts.check_heads(q, k, k)
-    for name, model in ("query", call.query_index), ("key", call.key_index):
-        checks.require_shape(name, given[name], (*model.shape[:-2], None, None))
     checks.limit_choice("the number of heads in query", q.shape[1], (32, 64, 128))
-    if rope:
-        for name in "query", "key":
-            shape = (*given[name].shape[:-1], rope[0].shape[3])
-            checks.require_shape(f"{name}_rope", given[f"{name}_rope"], shape)
-        checks.limit_choice("the width of query_rope", rope[0].shape[3], [64])
-        q, k = layouts.with_rope(q, rope[0]), layouts.with_rope(k, rope[1])
     groups = k.shape[1], q.shape[1] // k.shape[1]
     statistics = []
     for name, tensor in ("softmax_max", call.softmax_max), ("softmax_sum", call.softmax_sum):
@@ -197,10 +188,8 @@ def dense_loss(call: DenseLoss) -> list[Tensor]:
     Evidence: op-plugin's torch_npu-npu_dense_lightning_indexer_grad_kl_loss.md.
     """
     indexer = _indexer(call)
-    given = {
-        "softmax_max_index": call.softmax_max_index,
-        "softmax_sum_index": call.softmax_sum_index,
-    }
+    given = {"softmax_max_index": call.softmax_max_index}
+    given["softmax_sum_index"] = call.softmax_sum_index
     for name, tensor in given.items():
         checks.require_shape(name, tensor, _statistics_shape(indexer, 1))
     checks.limit_choice("the width of query", call.query.shape[-1], [128])

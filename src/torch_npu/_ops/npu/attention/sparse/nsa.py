@@ -4,7 +4,6 @@ All tensors are in layout TND.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import Call, Gradient, named, through
 from torch_npu._ops.define.precision import wide, wide_dtype
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
 from torch_npu._ops.npu.attention.fusion.passes import FusionAttention
-from torch_npu._ops.npu.attention.layouts import COPIES, Span
+from torch_npu._ops.npu.attention.layouts import COPIES
 from torch_npu._ops.npu.attention.sparse_modes import Mode
 
 QKV = "Tensor query, Tensor key, Tensor value"
@@ -28,6 +27,7 @@ _SELECT_OPTIONS = (
     f"Tensor topk_indices, float scale_value, int head_num, {SELECTION}, *, "
     "Tensor? atten_mask=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None"
 )
+_SAVED: Any = {"attention_out": 0, "softmax_max": 1, "softmax_sum": 2}
 
 
 def check_block_size(name: str, size: int, most: int = 128) -> None:
@@ -53,19 +53,11 @@ def _window_starts(x: Tensor, weight: Tensor, size: int, stride: int, ends: list
     return torch.tensor(starts, dtype=torch.int64).to(x.device)
 
 
-def _compress_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    grads = torch.ops.npu.npu_nsa_compress_grad(
-        grad, call.input, call.weight, call.compress_block_size, call.compress_stride,
-        actual_seq_len=call.actual_seq_len,
-    )  # fmt: skip
-    return named("input weight", grads)
-
-
 @operator(
     f"npu_nsa_compress(Tensor input, Tensor weight, {COMPRESSION}, *, int[]? actual_seq_len=None)"
     " -> Tensor",
     A2_A3,
-    gradient=Gradient(_compress_gradient),
+    gradient=through("npu_nsa_compress_grad", "input weight"),
 )
 def compress(x: Tensor, weight: Tensor, size: int, stride: int, ends: list[int]) -> Tensor:
     """Compresses sliding windows of each sequence's keys or values to one token each.
@@ -122,13 +114,27 @@ def compress_grad(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ranking:
+class Attention:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale_value: float
+    head_num: int
+    select_block_size: int
+    select_block_count: int
+    actual_seq_qlen: list[int] | None
+    actual_seq_kvlen: list[int] | None
+    atten_mask: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Attention):
     """How probabilities of compressed keys become the importance of blocks of the full keys."""
 
     compress_block_size: int
     compress_stride: int
-    select_block_size: int
-    select_block_count: int
+    topk_mask: Tensor | None = None
+    actual_sel_seq_kvlen: list[int] | None = None
 
     def __post_init__(self) -> None:
         check_block_size("select_block_size", self.select_block_size)
@@ -157,34 +163,20 @@ class Ranking:
         return importance.argsort(descending=True, stable=True)[..., : self.select_block_count]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Compressed(Ranking):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    scale_value: float
-    head_num: int
-    topk_mask: Tensor | None
-    atten_mask: Tensor | None
-    actual_seq_qlen: list[int] | None
-    actual_cmp_seq_kvlen: list[int] | None
-    actual_sel_seq_kvlen: list[int] | None
-
-
-def _dense_options(call: Compressed | Call) -> dict[str, Any]:
+def _dense_options(call: Ranking | Call, key_ends: list[int] | None) -> dict[str, Any]:
     """The same attention, in the terms of `npu_fusion_attention`."""
     return {
         "query": call.query, "key": call.key, "value": call.value, "head_num": call.head_num,
         "input_layout": "TND", "atten_mask": call.atten_mask, "sparse_mode": 1,
-        "actual_seq_qlen": call.actual_seq_qlen, "actual_seq_kvlen": call.actual_cmp_seq_kvlen,
+        "actual_seq_qlen": call.actual_seq_qlen, "actual_seq_kvlen": key_ends,
     }  # fmt: skip
 
 
 def _compress_attention_gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
     out, _, maximum, total = call.results
     grads = torch.ops.npu.npu_fusion_attention_grad(
-        **_dense_options(call), dy=dy, attention_in=out, softmax_max=maximum,
-        softmax_sum=total, scale_value=call.scale_value,
+        **_dense_options(call, call.actual_cmp_seq_kvlen), dy=dy, attention_in=out,
+        softmax_max=maximum, softmax_sum=total, scale_value=call.scale_value,
     )  # fmt: skip
     return named("query key value", grads[:3])
 
@@ -196,8 +188,9 @@ def _compress_attention_gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
     "int[]? actual_sel_seq_kvlen=None) -> (Tensor, Tensor, Tensor, Tensor)",
     A2_A3,
     gradient=Gradient(_compress_attention_gradient, saved_results=[0, 2, 3]),
+    aliases={"actual_cmp_seq_kvlen": "actual_seq_kvlen"},
 )
-def compress_attention(call: Compressed) -> tuple[Tensor, ...]:
+def compress_attention(call: Ranking) -> tuple[Tensor, ...]:
     """Attention to compressed keys, which also ranks the blocks of the full keys.
 
         p = softmax(query @ key^T * scale_value), out = p @ value
@@ -219,7 +212,9 @@ def compress_attention(call: Compressed) -> tuple[Tensor, ...]:
 
     Evidence: op-plugin's _op_plugin_docs.py.
     """
-    attention = FusionAttention(scale=call.scale_value, **_dense_options(call))
+    attention = FusionAttention(
+        scale=call.scale_value, **_dense_options(call, call.actual_seq_kvlen)
+    )
     (q, k, _), spans, forced = attention.operands, attention.spans, call.topk_mask
     runs = layouts.sequences("actual_sel_seq_kvlen", call.actual_sel_seq_kvlen, k.shape[2])
     counts = [run.stop - run.start for run in runs]
@@ -256,18 +251,8 @@ def unselected(indices: Tensor, size: int, keys: int, group: int) -> core.Term:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selected:
-    query: Tensor
-    key: Tensor
-    value: Tensor
+class Selected(Attention):
     topk_indices: Tensor
-    scale_value: float
-    head_num: int
-    select_block_size: int
-    select_block_count: int
-    atten_mask: Tensor | None
-    actual_seq_qlen: list[int] | None
-    actual_seq_kvlen: list[int] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -295,28 +280,20 @@ def _prepare_selection(call: Selected) -> tuple[ragged.Operands, ragged.Parts]:
     checks.limit_range("the number of heads in a group", group, 1, 32)
     mode = Mode.FULL_MASK if call.atten_mask is None else Mode.TOP_LEFT_CAUSAL
 
-    def parts() -> Iterator[tuple[Span, core.Pattern]]:
+    def parts() -> ragged.Parts:
         for span in spans:
             checks.limit_multiple("the number of keys", span.size[1], size)
             hidden = unselected(indices[span.rows], size, span.size[1], group)
-            yield (
-                span,
-                sparse_modes.pattern(mode, span)._replace(scale=call.scale_value, hidden=hidden),
-            )
+            pattern = sparse_modes.pattern(mode, span)
+            yield span, pattern._replace(scale=call.scale_value, hidden=hidden)
 
     return (q, k, v), parts()
-
-
-def _select_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    arguments = {name: value for name, value in vars(call).items() if name != "results"}
-    arguments |= named("attention_out softmax_max softmax_sum", call.results)
-    return named("query key value", torch.ops.npu.npu_nsa_select_attention_grad(grad, **arguments))
 
 
 @operator(
     f"npu_nsa_select_attention({QKV}, {_SELECT_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     A2_A3,
-    gradient=Gradient(_select_gradient, saved_results=[0, 1, 2]),
+    gradient=through("npu_nsa_select_attention_grad", "query key value", **_SAVED),
 )
 def select_attention(call: Selected) -> tuple[Tensor, ...]:
     """Attention of each query to the blocks of keys that were picked for it.

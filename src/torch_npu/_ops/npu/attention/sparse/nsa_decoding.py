@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts
@@ -70,27 +71,17 @@ def compress_into_cache(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    scale_value: float
-    head_num: int
+class Step(nsa.Attention):
     key_value_head_num: int
     page_block_size: int
     layout: str
     block_table: Tensor | None
-    actual_seq_qlen: list[int] | None
-    actual_seq_kvlen: list[int] | None
 
     def prepare(self) -> tuple[Tensor, Iterator[tuple[int, Tensor, Tensor, Tensor]]]:
         """A blank result, (sequence, head, 1, width), and each sequence's operands."""
-        heads, table, lengths = (
-            self.key_value_head_num,
-            self.block_table,
-            self.actual_seq_kvlen or [],
-        )
-        checks.require(self.head_num > 0, f"head_num is {self.head_num}, but it must be positive.")
+        heads, table = self.key_value_head_num, self.block_table
+        lengths = self.actual_seq_kvlen or []
+        layouts.count_kv_heads(self.head_num, heads, "head_num", "key_value_head_num")
         q = layouts.by_head("query", self.query, self.layout, self.head_num)
         q = q.transpose(0, 2) if self.layout == "TND" else q
         if q.shape[2] > 1 or max(self.actual_seq_qlen or [1]) > 1:
@@ -119,14 +110,12 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Compressed(Step, nsa.Ranking):
-    topk_mask: Tensor | None
+    """A step that ranks blocks."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selected(Step):
-    topk_indices: Tensor
-    select_block_size: int
-    select_block_count: int
+class Selected(Step, nsa.Selected):
+    """A step that attends to picked blocks."""
 
 
 @operator(
@@ -136,6 +125,7 @@ class Selected(Step):
     "int[]? actual_sel_seq_kvlen=None) -> (Tensor, Tensor)",
     A2_A3,
     aliases={"actual_cmp_seq_kvlen": "actual_seq_kvlen"},
+    form=Refuses(reserved="topk_mask"),
     no_effect="atten_mask actual_sel_seq_kvlen",
     missing=_SEVERAL_TOKENS,
 )
@@ -161,7 +151,6 @@ def compress_attention_infer(call: Compressed) -> tuple[Tensor, Tensor]:
     Evidence: op-plugin's _op_plugin_docs.py and test_npu_nsa_compress_attention_infer.py.
     """
     checks.require_choice("layout", call.layout, ("TND", "BSND"))
-    checks.require(call.topk_mask is None, "topk_mask is reserved, and must be None.")
     (out, sequences), heads = call.prepare(), call.key_value_head_num
     pattern = core.Pattern(call.scale_value)
     indices = out.new_zeros(out.shape[0], heads, 1, call.select_block_count, dtype=torch.int32)
@@ -210,8 +199,7 @@ def select_attention_infer(call: Selected) -> Tensor:
     checks.limit_dtype([torch.int32], topk_indices=indices)
     nsa.check_block_size("select_block_size", size)
     for i, q, k, v in sequences:
-        hidden = nsa.unselected(
-            indices[i].reshape(1, *picks), size, k.shape[2], q.shape[1] // picks[0]
-        )
+        picked, group = indices[i].reshape(1, *picks), q.shape[1] // k.shape[1]
+        hidden = nsa.unselected(picked, size, k.shape[2], group)
         out[i] = core.forward(q, k, v, core.Pattern(call.scale_value, hidden=hidden)).out[0]
     return call.in_layout(out)

@@ -8,58 +8,42 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import Call, through
 from torch_npu._ops.define.precision import wide_dtype
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
 from torch_npu._ops.npu.attention.layouts import Span
-from torch_npu._ops.npu.cache import pages
+from torch_npu._ops.npu.attention.sparse.sequences import WINDOW, Sequences
 from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 
-_NO_WINDOW = 9223372036854775807
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor sparse_indices"
 _LENGTHS = (
     "Tensor? block_table=None, Tensor? actual_seq_lengths_query=None, "
     "Tensor? actual_seq_lengths_kv=None"
 )
 _OPTIONS = (
-    'int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3, '
-    f"int pre_tokens={_NO_WINDOW}, int next_tokens={_NO_WINDOW}, int attention_mode=0"
+    'int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND", '
+    f"{WINDOW.replace('?', '')}, int attention_mode=0"
 )
+_NAMES = {"actual_seq_lengths_kv": "actual_seq_lengths_key", "layout_kv": "layout_key"}
+_BACKWARD_NAMES = {"layout": "layout_query", "actual_seq_qlen": "actual_seq_lengths_query"}
+_OUTER_SCALES = "key_dequant_scale value_dequant_scale"
 Index = tuple[Tensor, ...]  # picks tokens from `key`
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sparse:
-    """The backward operator has one layout, and takes None for each default."""
+class Sparse(Sequences):
+    default_mode = 3
 
-    query: Tensor
-    key: Tensor
     value: Tensor
     sparse_indices: Tensor
     scale_value: float
     sparse_block_size: int
-    actual_seq_lengths_query: Tensor | None
-    actual_seq_lengths_kv: Tensor | None
-    layout_query: str | None
-    sparse_mode: int | None
-    pre_tokens: int | None
-    next_tokens: int | None
-    layout_kv: str | None = None
-    block_table: Tensor | None = None
     query_rope: Tensor | None = None
     key_rope: Tensor | None = None
     sinks: Tensor | None = None
     attention_mode: int = 2
     return_softmax_lse: bool = False
-
-    @property
-    def layout(self) -> str:
-        return "BSND" if self.layout_query is None else self.layout_query
-
-    @property
-    def mode(self) -> int:
-        return 3 if self.sparse_mode is None else self.sparse_mode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,98 +58,47 @@ class Backward(Sparse):
 class Quantised(Sparse):
     key_quant_mode: int
     value_quant_mode: int
-    key_dequant_scale: Tensor | None
-    value_dequant_scale: Tensor | None
     quant_scale_repo_mode: int
     tile_size: int
     rope_head_dim: int
 
 
 def _check(call: Sparse, largest_block: int) -> None:
-    query, key, indices, layout = call.query, call.key, call.sparse_indices, call.layout
-    layout_kv = layout if call.layout_kv is None else call.layout_kv
-    checks.require_choice("layout_query", layout, ("BSND", "TND"))
-    checks.require_choice("layout_kv", layout_kv, (layout, "PA_BSND"))
-    checks.require_choice("sparse_mode", call.mode, (0, 3))
-    for name, tokens in ("pre_tokens", call.pre_tokens), ("next_tokens", call.next_tokens):
-        checks.require_choice(name, _NO_WINDOW if tokens is None else tokens, [_NO_WINDOW])
-    checks.require_rank("query", query, len(layout))
-    paged, packed = layout_kv == "PA_BSND", layout == "TND"
-    rows = (None, None) if paged else (None,) if packed else (query.shape[0], None)
-    checks.require_shape("key", key, (*rows, 1, None))
+    query, key, indices, step = call.query, call.key, call.sparse_indices, call.sparse_block_size
     checks.require_shape("value", call.value, (*key.shape[:-1], None))
     checks.require_shape("sparse_indices", indices, (*query.shape[:-2], 1, None))
     for name, tensor in ("query", query), ("key", key), ("sparse_indices", indices):
         checks.require(tensor.numel() > 0, f"{name} is empty.")
-    checks.require(
-        paged == (call.block_table is not None), "block_table goes with layout_kv 'PA_BSND'."
-    )
-    own, keys = call.actual_seq_lengths_query, call.actual_seq_lengths_kv
-    checks.require(not packed or own is not None, "'TND' needs actual_seq_lengths_query.")
-    checks.require(
-        not (packed or paged) or keys is not None, f"{layout_kv!r} needs actual_seq_lengths_kv."
-    )
-    checks.require_shape("actual_seq_lengths_query", own, (None if packed else query.shape[0],))
-    batch = query.shape[0] if own is None else own.shape[0]
-    checks.require_shape("actual_seq_lengths_kv", keys, (batch,))
     checks.require_shape("sinks", call.sinks, query.shape[-2:-1])
-    checks.require(call.sparse_block_size > 0, "sparse_block_size must be positive.")
+    checks.require(step > 0, "sparse_block_size must be positive.")
     checks.limit(call.sinks is None, "sinks is not supported")
-    checks.limit_dtype(
-        [torch.int32],
-        sparse_indices=indices,
-        actual_seq_lengths_query=own,
-        actual_seq_lengths_kv=keys,
-    )
+    checks.limit_dtype([torch.int32], sparse_indices=indices)
     checks.limit_choice("the number of query's heads", query.shape[-2], HEAD_COUNTS)
-    sizes = [size for size in HEAD_COUNTS if size <= largest_block]
-    checks.limit_choice("sparse_block_size", call.sparse_block_size, sizes)
+    checks.limit_choice("sparse_block_size", step, [n for n in HEAD_COUNTS if n <= largest_block])
     if call.block_table is not None:
-        pages.check_table("block_table", call.block_table, batch)
-        checks.limit_multiple("key's block size", key.shape[1], max(16, call.sparse_block_size))
+        checks.limit_multiple("key's block size", key.shape[1], step)
         checks.limit_range("key's block size", key.shape[1], 16, 1024)
 
 
 def _check_plain(call: Sparse) -> None:
     _check(call, largest_block=128)
-    query, key, rope = call.query, call.key, call.query_rope
+    query, key = call.query, call.key
     checks.require_shape("key", key, (*key.shape[:-1], query.shape[-1]))
     checks.require_shape("value", call.value, key.shape)
-    checks.require(
-        (rope is None) == (call.key_rope is None), "query_rope and key_rope go together."
-    )
-    if rope is not None:
-        checks.require_shape("query_rope", rope, (*query.shape[:-1], None))
-        checks.require_shape("key_rope", call.key_rope, (*key.shape[:-1], rope.shape[-1]))
-        checks.limit_choice("the last size of query_rope", rope.shape[-1], [64])
     checks.limit_choice("the last size of query", query.shape[-1], [512])
-    checks.limit_same_dtype(
-        checks.HALVES,
-        query=query,
-        key=key,
-        value=call.value,
-        query_rope=rope,
-        key_rope=call.key_rope,
-    )
+    checks.limit_same_dtype(checks.HALVES, query=query, key=key, value=call.value)
+    layouts.check_ropes(query, key, call.query_rope, call.key_rope)
 
 
-def _selections(call: Sparse, q: Tensor) -> Iterator[tuple[Span, Index]]:
+def _selections(call: Sparse) -> Iterator[tuple[Span, Index]]:
     """Each query that sees anything, with an index of the tokens that it sees."""
     key, table, step = call.key, call.block_table, call.sparse_block_size
-    lengths = [
-        (f"actual_seq_lengths_{side}", None if given is None else given.tolist())
-        for side, given in [
-            ("query", call.actual_seq_lengths_query),
-            ("kv", call.actual_seq_lengths_kv),
-        ]
-    ]
-    k = layouts.by_head("key", key, call.layout) if table is None else None
-    if table is not None and call.actual_seq_lengths_kv is not None:
+    if table is not None and (lengths := call.actual_seq_lengths_key) is not None:
         room = table.shape[1] * key.shape[1]
-        checks.require_indices("actual_seq_lengths_kv", call.actual_seq_lengths_kv, 0, room + 1)
+        checks.require_indices("actual_seq_lengths_kv", lengths, 0, room + 1)
     blocks = layouts.by_head("sparse_indices", call.sparse_indices.long(), call.layout)
     within = torch.arange(step, device=key.device)
-    for i, span in enumerate(layouts.find_spans(q, k, call.layout == "TND", *lengths)):
+    for i, span in enumerate(call.spans()):
         after = sparse_modes.pattern(call.mode, span).after
         for row, token in enumerate(range(span.rows.start, span.rows.stop)):
             one = span._replace(rows=slice(token, token + 1))
@@ -182,29 +115,23 @@ def _selections(call: Sparse, q: Tensor) -> Iterator[tuple[Span, Index]]:
                 yield one, (*batch, seen + span.columns.start)
 
 
-def _read(call: Sparse, index: Index) -> list[Tensor]:
-    key = layouts.with_rope(
-        call.key[index], None if call.key_rope is None else call.key_rope[index]
-    )
-    return layouts.all_by_head("TND", key=key, value=call.value[index])
+def _read(call: Sparse, index: Index) -> tuple[Tensor, Tensor]:
+    """Keys and values, by head."""
+    rope = None if call.key_rope is None else call.key_rope[index]
+    key = layouts.with_rope(call.key[index], rope)
+    return layouts.by_head("key", key, "TND"), layouts.by_head("value", call.value[index], "TND")
 
 
 def _queries(call: Sparse) -> Tensor:
     return layouts.by_head("query", layouts.with_rope(call.query, call.query_rope), call.layout)
 
 
-def _attend(call: Sparse, width: int, read: Callable[[Index], list[Tensor]]) -> core.Result:
-    """In the layouts of the results. `read` gives keys and values by head."""
+def _attend(call: Sparse, width: int, read: Callable[..., tuple[Tensor, Tensor]]) -> core.Result:
+    """In the layouts of the results."""
     q, pattern = _queries(call), core.Pattern(call.scale_value, sink=call.sinks)
-
-    def sequences() -> Iterator[tuple[Span, Tensor, Tensor, core.Pattern]]:
-        for span, index in _selections(call, q):
-            k, v = read(index)
-            yield span, k, v, pattern
-
-    out, *statistics = (
-        layouts.from_heads(x, call.layout) for x in ragged.each(q, sequences(), width, q.dtype)
-    )
+    sequences = ((span, *read(call, index), pattern) for span, index in _selections(call))
+    found = ragged.each(q, sequences, width, q.dtype)
+    out, *statistics = (layouts.from_heads(x, call.layout) for x in found)
     return core.Result(out, *(x.reshape(_statistics_shape(call.query)) for x in statistics))
 
 
@@ -212,18 +139,9 @@ def _statistics_shape(query: Tensor) -> tuple[int, ...]:
     return *query.shape[:-3], 1, *query.shape[-3:-1]
 
 
-def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    checks.require(
-        call.return_softmax_lse and call.sinks is None,
-        "the gradient needs return_softmax_lse=True, and no sinks.",
-    )
-    found = torch.ops.npu.npu_sparse_flash_attention_grad(
-        call.query, call.key, call.value, call.sparse_indices, grad, *call.results,
-        call.scale_value, call.sparse_block_size, call.query_rope, call.key_rope,
-        call.actual_seq_lengths_query, call.actual_seq_lengths_kv, call.layout_query,
-        call.sparse_mode,
-    )  # fmt: skip
-    return named("query key value query_rope key_rope", found)
+def _check_differentiable(call: Call) -> None:
+    saved = call.return_softmax_lse and call.sinks is None
+    checks.require(saved, "the gradient needs return_softmax_lse=True, and no sinks.")
 
 
 @operator(
@@ -231,8 +149,13 @@ def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
     f"Tensor? query_rope=None, Tensor? key_rope=None, {_OPTIONS}, bool return_softmax_lse=False, "
     "Tensor? sinks=None) -> (Tensor, Tensor, Tensor)",
     A2_A3,
-    gradient=Gradient(_gradient, saved_results=[0, 1, 2]),
-)
+    gradient=through(
+        "npu_sparse_flash_attention_grad", "query key value query_rope key_rope", out=0,
+        softmax_max=1, softmax_sum=2, check=_check_differentiable,
+        renamed=_BACKWARD_NAMES | {"actual_seq_kvlen": "actual_seq_lengths_kv"},
+    ),
+    aliases=_NAMES,
+)  # fmt: skip
 def sparse_flash_attention(call: Sparse) -> tuple[Tensor, Tensor, Tensor]:
     """Latent attention in which each query sees only the blocks of keys that it names.
 
@@ -265,7 +188,7 @@ def sparse_flash_attention(call: Sparse) -> tuple[Tensor, Tensor, Tensor]:
         not call.return_softmax_lse or call.block_table is None,
         "return_softmax_lse cannot go with layout_kv 'PA_BSND'.",
     )
-    found = _attend(call, call.value.shape[-1], lambda index: _read(call, index))
+    found = _attend(call, call.value.shape[-1], _read)
     if call.return_softmax_lse:
         return found
     return found.out, found.maximum.new_empty(0), found.total.new_empty(0)
@@ -275,15 +198,10 @@ def sparse_flash_attention(call: Sparse) -> tuple[Tensor, Tensor, Tensor]:
     f"npu_sparse_flash_attention_grad({_INPUTS}, Tensor d_out, Tensor out, Tensor softmax_max, "
     "Tensor softmax_sum, float scale_value, int sparse_block_size, Tensor? query_rope=None, "
     "Tensor? key_rope=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, "
-    f'str? layout="BSND", int? sparse_mode=3, int? pre_tokens={_NO_WINDOW}, '
-    f"int? next_tokens={_NO_WINDOW}, int? attention_mode=0) "
+    f'str? layout="BSND", {WINDOW}, int? attention_mode=0) '
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     A2_A3,
-    aliases={
-        "layout": "layout_query",
-        "actual_seq_qlen": "actual_seq_lengths_query",
-        "actual_seq_kvlen": "actual_seq_lengths_kv",
-    },
+    aliases=_BACKWARD_NAMES | {"actual_seq_kvlen": "actual_seq_lengths_key"},
     no_effect="attention_mode",
 )
 def sparse_flash_attention_grad(call: Backward) -> tuple[Tensor, ...]:
@@ -318,7 +236,7 @@ def sparse_flash_attention_grad(call: Backward) -> tuple[Tensor, ...]:
         q.new_zeros(shape, dtype=wide_dtype(q))
         for shape in (q.shape, (*call.key.shape[:-1], q.shape[3]), call.value.shape)
     )
-    for span, index in _selections(call, q) if checks.has_values(q) else ():
+    for span, index in _selections(call):
         k, v = _read(call, index)
         unrounded = core.forward(span.queries(q), k, v, pattern).out
         result = core.Result(unrounded, *map(span.queries, saved))
@@ -340,7 +258,8 @@ def sparse_flash_attention_grad(call: Backward) -> tuple[Tensor, ...]:
     "int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None) "
     "-> Tensor",
     A2_A3,
-    form=Refuses(overrides="key_dtype value_dtype"),
+    form=Refuses(reserved=_OUTER_SCALES, overrides="key_dtype value_dtype"),
+    aliases=_NAMES,
 )
 def kv_quant_sparse_flash_attention(call: Quantised) -> Tensor:
     """`npu_sparse_flash_attention` to int8 keys, which double as the values.
@@ -355,7 +274,6 @@ def kv_quant_sparse_flash_attention(call: Quantised) -> Tensor:
         value: int8, with the same tokens. Only its shape is read.
         tile_size, rope_head_dim: 128 and 64.
         key_quant_mode, value_quant_mode, attention_mode, quant_scale_repo_mode: 2, 2, 2 and 1.
-        key_dequant_scale, value_dequant_scale: must be None.
         sparse_indices, scale_value, block_table, actual_seq_lengths_query, actual_seq_lengths_kv,
             sparse_block_size, layout_query, layout_kv, sparse_mode, pre_tokens, next_tokens, sinks:
             as in `npu_sparse_flash_attention`, with up to 16 tokens in a block.
@@ -371,10 +289,6 @@ def kv_quant_sparse_flash_attention(call: Quantised) -> Tensor:
     checks.require_choice("value_quant_mode", call.value_quant_mode, [2])
     checks.require_choice("attention_mode", call.attention_mode, [2])
     checks.require_choice("quant_scale_repo_mode", call.quant_scale_repo_mode, [1])
-    checks.require(
-        call.key_dequant_scale is None and call.value_dequant_scale is None,
-        "key_dequant_scale and value_dequant_scale must be None: the scales are inside key.",
-    )
     query, tile, rope = call.query, call.tile_size, call.rope_head_dim
     size = query.shape[-1] - rope
     checks.limit_choice("tile_size", tile, [128])
@@ -390,12 +304,10 @@ def kv_quant_sparse_flash_attention(call: Quantised) -> Tensor:
     widths = [size, rope * query.itemsize, size // tile * 4]
     checks.require_shape("key", call.key, (*call.key.shape[:-1], sum(widths)))
 
-    def read(index: Index) -> list[Tensor]:
+    def read(call: Sparse, index: Index) -> tuple[Tensor, Tensor]:
         stored, ropes, scales = (part.contiguous() for part in call.key[index].split(widths, -1))
         tiles = stored.unflatten(-1, (-1, tile)) * scales.view(torch.float32)[..., None]
-        key = layouts.by_head(
-            "key", layouts.with_rope(tiles.flatten(-2), ropes.view(query.dtype)), "TND"
-        )
-        return [key, key[..., :size]]
+        key = layouts.with_rope(tiles.flatten(-2), ropes.view(query.dtype)).transpose(0, 1)[None]
+        return key, key[..., :size]
 
     return _attend(call, size, read).out
