@@ -316,24 +316,25 @@ def test_registration(version):
     check_registration(operator, *qkv(), 4, "BNSD", atten_mask=torch.rand(5, 7) < 0.3)
 
 
-@pytest.mark.parametrize(
-    ("options", "high"),
-    [
-        ({}, FAR),
-        ({"atten_mask": COMPRESSED, "sparse_mode": 3}, 0),
-        ({"atten_mask": COMPRESSED[:1030, :1030], "next_tockens": 0}, 0),
-    ],
-)
-def test_long_sequences_keep_the_log_sum_exp(options, high):
+@pytest.mark.parametrize("length", [30, 1030])
+@pytest.mark.parametrize("kind", ["plain", "compressed", "explicit"])
+def test_the_statistics_are_the_maximum_and_the_sum_at_every_size(length, kind):
+    options = {
+        "plain": {},
+        "compressed": {"atten_mask": COMPRESSED, "sparse_mode": 3},
+        "explicit": {"atten_mask": COMPRESSED[:length, :length], "next_tockens": 0},
+    }[kind]
+
     def run(q, k, v):
         out, maximum, total, *_ = attention(q, k, v, 2, "BNSD", scale=0.4, **to_npu(options))
-        return out, maximum + total.log()
+        return out, maximum, total, maximum + total.log()
 
     def reference(q, k, v):
-        out, maximum, total = attend(q, k, v, 0.4, band(1030, 1030, -FAR, high))
-        return out, maximum + total.log()
+        visible = band(length, length, -FAR, 0 if options else FAR)
+        out, maximum, total = attend(q, k, v, 0.4, visible)
+        return out, maximum, total, maximum + total.log()
 
-    check(run, reference, *qkv(1030, 1030, 1, 2, 1), terms=64)
+    check(run, reference, *qkv(length, length, 1, 2, 1), terms=64)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -366,6 +367,17 @@ def test_a_ring_of_partial_results_equals_the_whole():
     )
     for got, wanted in zip(merged, whole, strict=True):
         assert_close(got, wanted)
+
+
+def test_a_ring_update_leaves_padding_at_zero():
+    ends = {"actual_seq_qlen": [4], "actual_seq_kvlen": [4]}
+    part = attention(*to_npu([t.detach() for t in packed_qkv()]), 4, "TND", **ends)[:3]
+    out, _, total = torch_npu.npu_ring_attention_update(
+        *part, *part, actual_seq_qlen=torch.tensor([0, 4]).npu(), input_layout="TND"
+    )
+    assert_close(out, part[0].cpu())
+    assert_close(total, 2 * part[2].cpu())
+    assert not out[4:].any()
 
 
 def test_ring_update_in_layout_sbh():

@@ -71,7 +71,7 @@ def test_a_paged_key():
     options = {"block_table": torch.tensor([[3, 1], [2, 0]]).int(), "layout_key": "PA_BSND"}
     check(indexer, reference, *tensors, **lengths([3, 3], [20, 9]), **options, sparse_count=12)
     with pytest.raises(RuntimeError, match="sparse_count is 3000"):
-        indexer(*to_npu(tensors), **to_npu(options), sparse_count=3000)
+        indexer(*to_npu(tensors), **to_npu(options | lengths([3, 3], [20, 9])), sparse_count=3000)
 
 
 @pytest.mark.parametrize("paged", [False, True])

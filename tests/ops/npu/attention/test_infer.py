@@ -340,6 +340,13 @@ def test_refusals_use_the_operators_own_names(changes, message):
     refuses(v2, message, **arguments | GROUPED_V2 | {"input_layout": "BSND"} | changes)
 
 
+@pytest.mark.parametrize("name", ["query_dtype", "dequant_scale_key_rope_dtype"])
+def test_the_types_of_the_ascend_950_are_absent(name):
+    options = GROUPED_V2 | {"input_layout": "BSND", name: torch_npu.hifloat8}
+    for operator, out in (v2, {}), (v2.out, {"out": [half(2, 5, 4, 32), half(1)]}):
+        refuses(operator, name, *qkv(), error=NotImplementedError, **options, **out)
+
+
 def test_an_inverted_compressed_mask_draws_a_warning():
     with pytest.warns(UserWarning, match="zero on and below its diagonal"):
         v1(*to_npu(qkv()), **GROUPED, sparse_mode=3, atten_mask=~COMPRESSED.npu())

@@ -38,6 +38,7 @@ class Block(NamedTuple):
         return rows[:, None], columns
 
 
+_Keys = tuple[slice, slice, slice]  # where a block's keys and values lie
 Term = Callable[[Block], Tensor]  # gives what broadcasts against a block's scores
 
 
@@ -86,22 +87,30 @@ class Result(NamedTuple):
 def forward(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Result:
     """PyTorch's flash kernel is of no use here, since it does not give the rows' maxima."""
     q, k, v = _widened(q, k, v)
-    out = q.new_zeros(*q.shape[:3], v.shape[3])
-    maximum = q.new_full((*q.shape[:3], 1), _LOWEST)
-    total = torch.zeros_like(maximum)
+    blocks, (batches, heads, rows, _) = list(_blocks(q, k, pattern)), q.shape
+    if blocks and blocks[0][0][:3] == (slice(0, batches), slice(0, heads), slice(0, rows)):
+        return _attend(q, k, v, *blocks[0], pattern)  # spares a decoding step the copies
+    maximum = q.new_full((batches, heads, rows, 1), _LOWEST)
     if pattern.sink is not None:
         maximum[:] = pattern.sink[:, None, None]
-    for block, keys in _blocks(q, k, pattern):
-        rows = block[:3]
-        scores = _scores(q[rows], k[keys], block, pattern)
-        weights = _exp_(scores.sub_(maximum[rows].clamp_(min=scores.amax(-1, keepdim=True))))
-        total[rows] = weights.sum(-1, keepdim=True)
-        if pattern.dropout:
-            weights *= pattern.dropout(block)
-        out[rows] = _times(weights, v[keys])
-    if pattern.sink is not None:
-        total += (pattern.sink[:, None, None] - maximum).exp()
-    return Result(out.div_(total.clamp_(min=1)), maximum, total)
+    whole = Result(q.new_zeros(batches, heads, rows, v.shape[3]), maximum, torch.ones_like(maximum))
+    for block, keys in blocks:
+        for target, part in zip(whole, _attend(q, k, v, block, keys, pattern), strict=True):
+            target[block[:3]] = part
+    return whole
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, block: Block, keys: _Keys, pattern: Pattern) -> Result:
+    scores = _scores(q[block[:3]], k[keys], block, pattern)
+    maximum = scores.amax(-1, keepdim=True).clamp_(min=_LOWEST)
+    sink = None if pattern.sink is None else pattern.sink[block.heads, None, None].to(q.dtype)
+    maximum = maximum if sink is None else maximum.maximum(sink)
+    total = _exp_(scores.sub_(maximum)).sum(-1, keepdim=True)
+    if sink is not None:
+        total += (sink - maximum).exp()
+    if pattern.dropout:
+        scores *= pattern.dropout(block)
+    return Result(_times(scores, v[keys]).div_(total.clamp_(min=1)), maximum, total)
 
 
 def merge(results: Sequence[Result]) -> Result:
@@ -206,7 +215,7 @@ def _for_flash(*tensors: Tensor) -> Iterator[Tensor]:
         yield tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
-def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[Block, tuple[slice, ...]]]:
+def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[Block, _Keys]]:
     """Each block holds all that its rows can see. It comes with the index of its keys."""
     (batches, kv_heads, columns), rows = k.shape[:3], q.shape[2]
     if not q.numel() * k.numel():

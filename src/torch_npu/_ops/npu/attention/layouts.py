@@ -82,7 +82,8 @@ def from_pages(
     cache: Tensor, blocks: Tensor, length: int, heads: int, table_name: str = "block_table"
 ) -> Tensor:
     """One sequence of a paged cache, by head, given its row of the table."""
-    return by_head("a cache", pages.read(cache, blocks, length, table_name), "TH", heads)
+    tokens = pages.read(cache, blocks, length, table_name)
+    return tokens.reshape(1, length, heads, tokens.shape[1] // heads).transpose(1, 2)
 
 
 def with_rope(main: Tensor, rope: Tensor | None) -> Tensor:

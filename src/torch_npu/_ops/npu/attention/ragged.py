@@ -27,7 +27,7 @@ def each(q: Tensor, sequences: Keyed, width: int, dtype: torch.dtype) -> core.Re
     whole = core.Result(q.new_zeros(*q.shape[:3], width, dtype=dtype), *statistics)
     for span, k, v, pattern in sequences if checks.has_values(q) else ():
         for target, part in zip(whole, core.forward(span.queries(q), k, v, pattern), strict=True):
-            span.queries(target).copy_(part)
+            target[span.batches, :, span.rows] = part
     return whole
 
 

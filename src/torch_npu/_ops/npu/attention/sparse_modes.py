@@ -2,6 +2,7 @@
 
 import enum
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,19 +39,13 @@ def pattern(mode: int, span: Span, before: int = UNLIMITED, after: int = UNLIMIT
     return Pattern()
 
 
-def is_causal(mask: Tensor) -> bool:
-    """Whether a boolean mask is True above the diagonal, and only there."""
-    if mask[..., :1].any():
-        return False
-    return torch.equal(mask, mask.new_ones(mask.shape[-2:]).triu_(1).expand_as(mask))
-
-
 def check_compressed(name: str, mask: Tensor) -> None:
     """The chip tiles this mask over the scores, and gives nonsense unless it is the causal one."""
     if checks.has_values(mask) and mask.numel() > 1:
         corner = torch.atleast_2d(mask[(0,) * (mask.dim() - 2)])[:_SAMPLE, :_SAMPLE]
+        hidden = corner.bool().cpu().numpy()
         rule = f"{name} must be zero on and below its diagonal, and nonzero above it"
-        checks.relies_on(is_causal(corner != 0), rule)
+        checks.relies_on((hidden != np.tri(*hidden.shape, dtype=np.bool_)).all(), rule)
 
 
 def check_polarity(name: str, mask: Tensor) -> None:

@@ -70,7 +70,8 @@ def read(pages: Tensor, blocks: Tensor, length: int, table_name: str = "block_ta
     )
     blocks = blocks[: -(-length // max(block_size, 1))].long()
     checks.require_indices(table_name, blocks, 0, count)
-    return pages[blocks].flatten(0, 1)[:length].flatten(1)
+    chosen = pages.index_select(0, blocks) if pages.is_cpu else pages[blocks]  # the first is faster
+    return chosen.flatten(0, 1)[:length].flatten(1)
 
 
 def write(name: str, pages: Tensor, slots: tuple[str, Tensor], tokens: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.attention import core, layouts
 from torch_npu._ops.npu.attention.atb import batches
-from torch_npu._ops.npu.attention.atb.paged import CACHED, HEADS, TABLE, Paged, PagedInto
+from torch_npu._ops.npu.attention.atb.batches import CACHED, HEADS, TABLE, Paged, PagedInto
 
 _ON_HOST = ["context_lens", "seq_len"]
 _ENCODER = (

@@ -10,7 +10,7 @@ from torch_npu._ops.define.forms import Workspace
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.attention.atb import batches
-from torch_npu._ops.npu.attention.atb.paged import CACHED, HEADS, TABLE, PagedInto
+from torch_npu._ops.npu.attention.atb.batches import CACHED, HEADS, TABLE, PagedInto
 from torch_npu._ops.npu.cache import pages
 from torch_npu._ops.npu.quant.integers import scale_values
 

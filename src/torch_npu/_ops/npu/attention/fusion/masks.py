@@ -79,7 +79,7 @@ class Masking:
             )
         else:
             sparse_modes.check_polarity("atten_mask", mask)
-        if sparse_modes.is_causal(mask):
+        if not mask[..., :1].any() and torch.equal(mask, torch.ones_like(mask).triu_(1)):
             return core.Pattern(after=0)
         return core.Pattern(hidden=core.table(mask))
 

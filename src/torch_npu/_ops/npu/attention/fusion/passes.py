@@ -190,10 +190,9 @@ class FusionAttention:
                 first_score += self._scores_in(span)
             if biases:
                 bias = biases[i]
-                checks.require(
-                    not position_bias.is_compressed(bias) or pattern.after == pattern.prefix == 0,
-                    "a pse of the last 1024 rows needs a causal atten_mask.",
-                )
+                if isinstance(bias, position_bias.LastRows):
+                    causal = pattern.after == pattern.prefix == 0
+                    checks.require(causal, "a pse of the last 1024 rows needs a causal atten_mask.")
                 pattern = pattern._replace(bias=bias.values, add_bias_gradient=bias.add_gradient)
             yield span, pattern
 
