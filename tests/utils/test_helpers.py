@@ -117,10 +117,11 @@ def test_erase_stream_checks_its_arguments():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_jit_replaces_only_the_exact_gelu():
-    def both(x):
-        return F.gelu(x) + 2 * F.gelu(x, approximate="tanh")
+    class Both(torch.nn.Module):
+        def forward(self, x):
+            return F.gelu(x) + 2 * F.gelu(x, approximate="tanh")
 
-    traced = torch.jit.trace(both, torch.ones(2).npu(), check_trace=False)
+    traced = torch.jit.trace(Both(), torch.ones(2).npu(), check_trace=False)
     torch_npu.jit.optimize(traced)
     check(
         traced, lambda x: x * (1.702 * x).sigmoid() + 2 * F.gelu(x, approximate="tanh"), *leaves(64)

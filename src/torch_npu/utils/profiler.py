@@ -49,7 +49,8 @@ class Profile:
             self.prof = profiler.profile(
                 on_trace_ready=profiler.tensorboard_trace_handler(save_path),
                 experimental_config=experimental_config,
-                **{"record_shapes": record_shape} | kwargs,
+                record_shapes=kwargs.pop("record_shapes", record_shape),
+                **kwargs,
             )
         if self.prof:
             Path(save_path).mkdir(parents=True, exist_ok=True)

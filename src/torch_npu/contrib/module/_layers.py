@@ -9,12 +9,17 @@ from torch import Tensor, nn
 from torch_npu import npu
 
 
-class Mish(nn.Module):
+class _WithoutOptions(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+
+
+class Mish(_WithoutOptions):
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.npu.npu_mish(x)
 
 
-class SiLU(nn.Module):
+class SiLU(_WithoutOptions):
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.npu.npu_silu(x)
 
