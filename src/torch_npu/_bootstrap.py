@@ -18,6 +18,7 @@ from torch_npu._ops import aten, autocast, bridge, chip, formats
 from torch_npu._ops import npu as vendor_operators
 from torch_npu._ops.aten import planned
 from torch_npu._ops.planning import counted_launcher
+from torch_npu._stand_ins import toolkit_folder
 
 _failure: Exception | None = None
 
@@ -41,6 +42,7 @@ def install() -> None:
     if _failure:
         raise _failure
     try:
+        toolkit_folder.set_variables()
         _install_device()
         install_chip_rules()
         _install_operators()

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from torch_npu._chips.settings import settings
-from torch_npu.emulator import _housekeeping
+from torch_npu._stand_ins import toolkit_folder
+from torch_npu.emulator import _housekeeping, _install
 from torch_npu.emulator._text import printable
 from torch_npu.emulator.check import _command as _check
 
@@ -37,8 +38,28 @@ def main(arguments: list[str] | None = None) -> int:
     commands.add_parser("info", help="show the set-up, and any problem with it")
     commands.add_parser("build", help="compile the device and the common kernels ahead of time")
     commands.add_parser("clean", help="remove the compiled code")
+    commands.add_parser("toolkit", help="print the folder that stands in for CANN's")
+    install = commands.add_parser(
+        "install",
+        allow_abbrev=False,
+        help="install packages that require torch-npu, with their other dependencies",
+        epilog="Options after -- go to pip.",
+    )
+    install.add_argument("packages", nargs="*", metavar="PACKAGE", help="as pip takes it")
+    for flag, name, meaning in (
+        ("-r", "FILE", "install what a requirements file lists"),
+        ("-e", "FOLDER", "install a project in editable mode"),
+        ("--without", "NAME", "leave out this requirement too"),
+    ):
+        install.add_argument(flag, metavar=name, action="append", default=[], help=meaning)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["install"]:
+        return _run_install(install, arguments[1:])
     options = parser.parse_args(arguments)
     try:
+        if options.command == "toolkit":
+            print(toolkit_folder.FOLDER)
+            return 0
         if options.command == "check":
             return _run_check(check, options)
         if options.command == "build":
@@ -48,6 +69,20 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         print(f"npu-emulator: {printable(str(error))}", file=sys.stderr)
         return 2
+
+
+def _run_install(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options = parser.parse_intermixed_args(arguments[:end])
+    if not (options.packages or options.r or options.e):
+        parser.error("name a package, a requirements file or a project")
+    request = _install.Request(options.packages, options.e, arguments[end + 1 :])
+    try:
+        for file in options.r:
+            request.read(Path(file))
+    except (OSError, ValueError) as error:
+        parser.error(printable(str(error)))
+    return _install.install(request, options.without)
 
 
 def _run_check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:

@@ -1,11 +1,12 @@
 """Whether the runtime has started, how many devices it sees, and the fork rule."""
 
+import contextlib
 import os
 import re
 import threading
 from collections.abc import Callable
 
-from torch_npu._chips import rules
+from torch_npu._chips import rules, usage
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 
@@ -78,6 +79,8 @@ def _lazy_init() -> None:
         if not _device_ids:
             raise RuntimeError(_why_no_device())
         native.set_device_count(len(_device_ids))
+        with contextlib.suppress(OSError):  # only `npu-smi` would miss it
+            native.publish_reserved(usage.publish(_device_ids))
         _initialized = True
         try:
             while _queued_calls:
