@@ -4,9 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo test lint bench sanitize
+.PHONY: demo test lint bench sanitize test-torch test-cuda wheel
 
-demo: $(READY)
+demo: $(VENV)/minimal
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
@@ -31,6 +31,52 @@ sanitize: $(READY)
 	$(BIN)/python -m pytest -q tests/core/test_bridge.py tests/formats tests/kernels/test_blocks.py \
 		tests/ops/aten/planned/test_families.py tests/ops/aten/test_layouts.py \
 		tests/npu/test_streams.py tests/npu/test_threads.py
+
+# make test-torch VERSION=2.10.0 runs the suite on another torch. FROM=pip takes it from pip.
+FROM ?= conda-forge
+test-torch: $(VENV)-$(FROM)-$(VERSION)/torch
+	grep -v '^torch==' constraints.txt > $(<D)/constraints.txt
+	$(<D)/bin/python -m pip install --quiet --constraint $(<D)/constraints.txt \
+		--editable ".[test,libraries]" "torch==$(VERSION)"
+	$(<D)/bin/python -c "import torch_npu"
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+# make wheel TORCH="2.10.0 2.13.0" writes a wheel to dist/, with a core for each of pip's builds.
+TORCH ?= $(shell sed -n 's/^torch==//p' constraints.txt)
+wheel: $(TORCH:%=$(VENV)-pip-%/torch)
+	rm -rf build/prebuilt
+	for made in $(^D); do \
+		PYTHONPATH=src $$made/bin/python -c \
+			"from torch_npu._build.core import export; export('build/prebuilt')" || exit; \
+	done
+	NPU_EMULATOR_PREBUILT=build/prebuilt $(<D)/bin/pip wheel --no-deps --wheel-dir dist .
+
+# It installs nothing, because a GPU machine is often offline: $(PYTHON) needs a CUDA build of torch
+# and the package's other requirements. Whatever has run after nine minutes is in $(RESULTS).
+RESULTS ?= build/test-cuda.txt
+test-cuda: export NPU_EMULATOR_ENGINE = cuda
+test-cuda: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+test-cuda:
+	mkdir -p $(dir $(RESULTS))
+	OMP_NUM_THREADS=1 timeout --signal INT --kill-after 30 540 sh -c '\
+		$(PYTHON) -c "import torch, torch_npu; print(torch.__version__, torch.cuda.get_device_name())" && \
+		exec $(PYTHON) -m pytest -q -rfE --tb short -n auto --maxprocesses 12 --dist loadfile' \
+		> $(RESULTS) 2>&1; status=$$?; tail -n 20 $(RESULTS); exit $$status
+
+$(VENV)-conda-forge-%/torch:
+	micromamba create --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		python=3.11 pip "pytorch=$*=cpu*"
+	touch $@
+
+$(VENV)-pip-%/torch:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile "torch==$*" numpy
+	touch $@
+
+$(VENV)/minimal: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable .
+	touch $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

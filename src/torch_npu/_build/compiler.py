@@ -14,6 +14,10 @@ _ADVICE = (
 )
 
 
+class NoCompiler(BuildError):
+    pass
+
+
 def chosen_compiler() -> list[str]:
     """The command in CXX, which may carry flags. Empty if the choice is ours."""
     try:
@@ -28,7 +32,7 @@ def find_compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     missing = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
-    raise BuildError(f"torch-npu-emulator needs a C++ compiler, but {missing}. {_ADVICE}")
+    raise NoCompiler(f"torch-npu-emulator needs a C++ compiler, but {missing}. {_ADVICE}")
 
 
 def run_compiler(*arguments: str | Path) -> None:

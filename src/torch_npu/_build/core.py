@@ -1,10 +1,14 @@
 """Builds the C++ core against the installed torch."""
 
+import contextlib
+import ctypes
+import os
 import platform
+import shutil
 import sys
 import sysconfig
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -13,6 +17,7 @@ from torch_npu._build.cache import BuildError, cache_folder, cached, digest
 from torch_npu._build.compiler import chosen_compiler, find_compiler, run_compiler
 
 _SOURCES = Path(__file__).parent.parent / "_core"
+PREBUILT = _SOURCES / "prebuilt"
 _TORCH = Path(torch.__file__).parent
 _FLAGS = [
     "-std=c++20",
@@ -30,17 +35,29 @@ _FLAGS = [
 
 
 def core_library() -> Path:
-    key = digest(
+    """The wheel's core for this torch, if it has one that loads here, or else our own build."""
+    key = _key()
+    if len(chosen_compiler()) < 2:  # flags in CXX, such as a sanitiser's, ask for a build
+        with contextlib.suppress(OSError):  # there is none, or it needs a newer C library
+            return Path(ctypes.CDLL(str(PREBUILT / f"{key}.so"))._name)
+    return cached(f"core/{digest(key, chosen_compiler(), platform.libc_ver())}.so", _build)
+
+
+def export(folder: str) -> None:
+    """Copy the core into a folder of those that a wheel will carry."""
+    os.makedirs(folder, exist_ok=True)
+    shutil.copyfile(core_library(), Path(folder, f"{_key()}.so"))
+
+
+def _key() -> str:
+    return digest(
         *sorted([*_SOURCES.glob("*/*.cpp"), *_SOURCES.glob("*/*.h")]),
         Path(__file__),
         _FLAGS,
-        chosen_compiler(),
         str(torch.__version__),
         torch.version.git_version,
         sysconfig.get_config_var("SOABI"),
-        platform.libc_ver(),
     )
-    return cached(f"core/{key}.so", _build)
 
 
 def _build(library: Path) -> None:
@@ -68,7 +85,12 @@ def _build(library: Path) -> None:
         return output
 
     with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_unit, [["runtime", "bridge"], ["python"]], ["-O2", "-O1"]))
+        units = [(["runtime", "bridge"], "-O2"), (["python"], "-O1")]
+        jobs = [pool.submit(compile_unit, *unit) for unit in units]
+        while waiting := wait(jobs, timeout=15).not_done:
+            done, seconds = len(jobs) - len(waiting), time.monotonic() - started
+            _say(f"{done} of {len(jobs)} parts compiled after {seconds:.0f} s.")
+    objects = [job.result() for job in jobs]
     torch_libraries = ["-lc10", "-ltorch_cpu", "-ltorch_python"]
     run_compiler("-shared", *objects, "-L", _TORCH / "lib", *torch_libraries, "-ldl", "-o", library)
     _say(f"compiled in {time.monotonic() - started:.0f} s.")
