@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 import torch_npu
 from processes import finish, run_python, start_python
 from torch_npu import _bootstrap
-from torch_npu._build import cache, compiler
+from torch_npu._build import cache, compiler, core
 from torch_npu._chips.settings import settings
 
 
@@ -132,3 +133,21 @@ def test_an_edit_changes_the_key(tmp_path):
     source = tmp_path / "source"
     keys = {source.write_text(text) and cache.digest(source) for text in ("a", "b", "a")}
     assert len(keys) == 2
+
+
+def test_a_prebuilt_core_and_our_kernels_need_no_compiler(tmp_path):
+    """Lays the package out as `make wheel` does."""
+    package = Path(torch_npu.__file__).parent
+    shutil.copytree(package, tmp_path / "torch_npu", ignore=shutil.ignore_patterns("*.pyc"))
+    core.export(tmp_path / "torch_npu" / core.PREBUILT.relative_to(package))
+    code = """
+        import warnings, torch, torch_npu
+        from torch_npu.emulator.testing import assert_matches_cpu
+        warnings.simplefilter("error")
+        assert_matches_cpu(torch.nn.functional.silu, torch.randn(3, 500, requires_grad=True))
+        print(torch_npu._core.native.__spec__.origin)
+    """
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    bare = {"PATH": tmp_path, "CXX": "", "NPU_EMULATOR_CACHE": tmp_path / "cache"}
+    output, errors = finish(start_python(code, PYTHONPATH=paths, **bare))
+    assert Path(output.strip()).parent == tmp_path / "torch_npu/_core/prebuilt" and not errors

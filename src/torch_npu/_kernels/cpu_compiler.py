@@ -16,6 +16,17 @@ _LOWERINGS = {
     Kind.ROWS: RowLowering,
     Kind.PRODUCT: ProductLowering,
 }
+_engines: list[binding.ExecutionEngine] = []  # each owns a kernel's code
+
+
+def link_in_memory(code: bytes) -> int:
+    """The kernel's address, for a machine with no linker. It lasts as long as the process."""
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return engine.get_function_address("kernel")
 
 
 def object_code(spec: Spec, processor: str | None = None) -> bytes:

@@ -273,6 +273,7 @@ void bind_runtime(py::module_& m) {
     set_memory_fraction(resolve_device(device), fraction);
   });
   m.def("set_overdraft_limit", &set_overdraft_limit);
+  m.def("publish_reserved", [](uintptr_t address) { publish_reserved(reinterpret_cast<int64_t*>(address)); });
   m.def("take_peak_memory", [](int device) { return take_peak_memory(resolve_device(device)); });
   m.def("default_generator", [](int device) { return default_generator(device); });
   m.def("derive_generator", [](int device) { return derive_generator({}, resolve_device(device)); });

@@ -30,6 +30,7 @@ struct Account {
   std::array<size_t, 3> aside{};  // the gaps in graphs' pools
   double fraction = 1;
   size_t peak = 0;
+  int64_t* published = nullptr;
 
   size_t allocated(Pools pool = kAll) const { return stats.allocated_bytes[pool].current; }
   size_t taken(Pools pool) const { return allocated(pool) + aside[pool]; }
@@ -45,6 +46,7 @@ struct Account {
   void book_segment(void (Stat::*change)(size_t), Pools pool, size_t nbytes) {
     book(stats.segment, pool, change, 1);
     book(stats.reserved_bytes, pool, change, nbytes);
+    if (published) *published = reserved();
   }
 
   void release() {
@@ -113,6 +115,7 @@ void set_capacity(size_t nbytes) {
   [[maybe_unused]] static int once =
       pthread_atfork([] { ledger.mutex.lock(); }, [] { ledger.mutex.unlock(); }, [] {
         ledger.runtime_started = false;
+        for (auto& account : ledger.accounts) account.published = nullptr;  // the parent's
         ledger.mutex.unlock();
       });
 }
@@ -125,6 +128,11 @@ size_t take_peak_memory(c10::DeviceIndex device) {
   std::lock_guard lock(ledger.mutex);
   auto& account = ledger.accounts[device];
   return std::exchange(account.peak, account.reserved());
+}
+
+void publish_reserved(int64_t* by_device) {
+  std::lock_guard lock(ledger.mutex);
+  for (auto& account : ledger.accounts) account.published = by_device++;
 }
 
 void set_memory_fraction(c10::DeviceIndex device, double fraction) {

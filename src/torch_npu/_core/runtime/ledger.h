@@ -20,6 +20,8 @@ size_t capacity();
 void set_overdraft_limit(size_t nbytes);
 // The most that the device has reserved since the last call, whatever statistics were reset.
 size_t take_peak_memory(c10::DeviceIndex device);
+// From now on, keep each device's reserved bytes in this array, which other processes read.
+void publish_reserved(int64_t* by_device);
 void set_memory_fraction(c10::DeviceIndex device, double fraction);
 
 size_t block_size(size_t nbytes);
