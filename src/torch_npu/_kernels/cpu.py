@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from torch_npu._build.cache import cached
-from torch_npu._build.compiler import run_compiler
+from torch_npu._build.compiler import NoCompiler, find_compiler, run_compiler
 from torch_npu._kernels.geometry import Nest
 from torch_npu._kernels.processor import processor
 from torch_npu._kernels.spec import BLOCK, TILE, Kind, Role, Schedule, Spec, Step
@@ -129,8 +129,17 @@ def _host() -> tuple[str, ...]:
 def load(spec: Spec, device: torch.device, target: str | None = None) -> int:
     """The address of the kernel, compiled for this machine or for the named LLVM processor."""
     target = target or processor().target
+    try:
+        return _load_library(spec, target)
+    except NoCompiler:
+        from torch_npu._kernels.cpu_compiler import link_in_memory, object_code
 
+        return link_in_memory(object_code(spec, target))
+
+
+def _load_library(spec: Spec, target: str | None) -> int:
     def build(library: Path) -> None:
+        find_compiler()
         from torch_npu._kernels.cpu_compiler import object_code
 
         code = library.with_suffix(".o")

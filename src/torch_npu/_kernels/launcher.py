@@ -33,7 +33,7 @@ def launcher(planner: Planner, on_blocks: bool = False) -> native.Launcher:
                 results = planner(plan, *(_operand(*item) for item in enumerate(arguments)))
             except Unsuited:
                 return None
-            except BuildError as error:  # as in an image with a read-only cache, or no compiler
+            except BuildError as error:  # as in an image with a read-only cache
                 warnings.warn(f"{error}\nPyTorch's slower kernel runs instead.", stacklevel=1)
                 return None
         if results is None:
