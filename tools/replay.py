@@ -11,6 +11,7 @@ pickles, and is good for this machine only.
 import argparse
 import collections
 import contextlib
+import functools
 import hashlib
 import io
 import os
@@ -103,7 +104,7 @@ def recording(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -
 
     def watched(call: Any) -> Any:
         def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if str(op).startswith(("npu.", "atb.")):
+            if str(op).startswith(("npu.", "atb.")) and "empty" not in str(op):
                 keep(str(op), args, kwargs)
             return call(op, *args, **kwargs)
 
@@ -118,11 +119,9 @@ def recording(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -
 def outcome(path: Path) -> dict[str, Any]:
     """Results, arguments after the call and gradients, by name; or the error."""
     name, arguments, records = torch.load(path, weights_only=False)
-    op: Any = torch.ops
-    for part in name.split("."):
-        op = getattr(op, part)
     torch.manual_seed(0)
     try:
+        op: Any = functools.reduce(getattr, name.split("."), torch.ops)  # a test may have made it
         tensors = [thawed(record) for record in records]
         versions = [tensor._version for tensor in tensors]
         args, kwargs = pytree.tree_map_only(slice, lambda place: tensors[place.stop], arguments)
@@ -194,7 +193,7 @@ def run(action: str, folder: Path, only: str) -> int:
             if detail:
                 print(f"{folder.name}/{call.stem}: {detail}")
         else:
-            continue
+            verdict = "not compared"
         counts[verdict] += 1
     print(f"{folder.name}: {dict(counts)}")
     return int("DIFFERS" in counts)
