@@ -58,8 +58,8 @@ def _run_backward_on_the_calling_thread() -> None:
 
 def _leaf_devices(roots: Any) -> set[str]:
     """The device types of the tensors that a backward from these tensors or edges would reach."""
-    pending = {root.grad_fn if torch.is_tensor(root) else root.node for root in roots}
-    seen = set()
+    pending: set[Any] = {root.grad_fn if torch.is_tensor(root) else root.node for root in roots}
+    seen: set[Any] = set()
     while pending := pending - seen - {None}:
         seen |= pending
         pending = {following for node in pending for following, _ in node.next_functions}

@@ -111,6 +111,12 @@ def test_no_operator_leaves_an_argument_unread():
     assert not faults, "\n".join(sorted(faults))
 
 
+def test_every_function_of_an_operator_names_its_arguments():
+    for op in OVERLOADS:
+        for function in filter(None, (op.function, op.fake, op.check_on_npu)):
+            assert op.binding(function)
+
+
 def test_an_argument_with_no_effect_is_in_the_schema():
     for name, overloads in OPERATORS.items():
         arguments = {argument for op in overloads for argument in op.defaults}

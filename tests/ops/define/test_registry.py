@@ -5,29 +5,34 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import torch_npu
 from ops.harness import check, check_registration, leaves
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import RECOMPUTED
-from torch_npu._ops.define.registry import operator
+from torch_npu._ops.define.gradients import RECOMPUTED, Call
+from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 ops = torch.ops.registry_test
 
 
-@operator("registry_test::waves(Tensor[] xs, *, float gain=2.0) -> Tensor[]", gradient=RECOMPUTED)
-def waves(xs, **options):
-    return [x.sin() * options["gain"] for x in xs]
+@operator(
+    "registry_test::waves(Tensor[] xs, *, float gain=2.0) -> Tensor[]",
+    ALL_CHIPS,
+    gradient=RECOMPUTED,
+)
+def waves(xs, *, gain):
+    return [x.sin() * gain for x in xs]
 
 
-@operator("registry_test::same(Tensor x) -> (Tensor, Tensor)")
+@operator("registry_test::same(Tensor x) -> (Tensor, Tensor)", ALL_CHIPS)
 def same(x):
     return x, x.t()
 
 
-@operator("registry_test::swap.out(Tensor x, *, Tensor(a!) out) -> (Tensor, Tensor(a!))")
+@operator("registry_test::swap.out(Tensor x, *, Tensor(a!) out) -> (Tensor, Tensor(a!))", ALL_CHIPS)
 def swap(x, out):
     return out.clone(), out.copy_(x)
 
 
 @operator(
     "registry_test::blocked(Tensor x, Tensor count) -> Tensor",
+    ALL_CHIPS,
     check_on_npu=lambda x, count: checks.require(torch_npu.get_npu_format(x) == 29, "not NZ."),
     host_arguments=["count"],
 )
@@ -103,3 +108,18 @@ def test_exports():
     assert torch_npu.npu_rms_norm is torch.ops.npu.npu_rms_norm
     assert "npu_rms_norm" in torch_npu.__all__
     assert "_npu_dropout_gen_mask" not in torch_npu.__all__
+
+
+def test_a_function_must_name_every_argument():
+    x = torch.ones(1).npu()
+    operator("registry_test::bag(Tensor x, int n) -> Tensor", ALL_CHIPS)(lambda x, **others: x)
+    with pytest.raises(TypeError, match="must name the arguments"):
+        ops.bag(x, 1)
+    operator("registry_test::short(Tensor x, int n) -> Tensor", ALL_CHIPS)(lambda x: x)
+    with pytest.raises(TypeError, match="lacks n"):
+        ops.short(x, 1)
+
+
+def test_a_mistyped_name_in_a_backward_function_raises():
+    with pytest.raises(AttributeError, match="gama"):
+        _ = Call(gamma=None).gama

@@ -22,6 +22,8 @@ class Binding:
     ) -> None:
         self._function = function
         parameters = list(inspect.signature(function).parameters.values())
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+            raise TypeError(f"{function.__name__} must name the arguments that it takes.")
         first = parameters[0].annotation if len(parameters) == 1 else None
         self.record: Any = first if dataclasses.is_dataclass(first) else None
         if self.record:
@@ -29,10 +31,6 @@ class Binding:
         else:
             count = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
             keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-            if any(p.kind is p.VAR_POSITIONAL for p in parameters):  # TRANSITIONAL
-                count = len(names)
-            if any(p.kind is p.VAR_KEYWORD for p in parameters):  # TRANSITIONAL
-                keywords = [aliases.get(name, name) for name in names]
         self._positional = names[:count]
         rest = {name: aliases.get(name, name) for name in names[count:]}
         self._keywords = {name: alias for name, alias in rest.items() if alias in keywords}

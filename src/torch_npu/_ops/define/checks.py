@@ -3,6 +3,7 @@
 The operator's name goes before each message. A check passes over an optional tensor that is None.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
@@ -75,7 +76,8 @@ def require_indices(name: str, values: Tensor, start: int, stop: float) -> None:
     if has_values(values) and values.numel():
         for value in map(int, values.aminmax()):
             if not start <= value < stop:
-                refuse(f"{name} holds {value}, but it must be from {start} to {stop - 1}.")
+                allowed = f"from {start} to {stop - 1}" if stop < math.inf else f"{start} or more"
+                refuse(f"{name} holds {value}, but it must be {allowed}.")
 
 
 def limit(condition: Any, message: str) -> None:

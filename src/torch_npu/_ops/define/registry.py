@@ -33,7 +33,7 @@ _libraries = {known.ns: known for known in (library.npu, library.twins)}
 
 def operator(
     schema: str,
-    chips: Family = ALL_CHIPS,  # TRANSITIONAL: the default will go
+    chips: Family,
     *,
     fake: Function | None = None,
     gradient: gradients.Gradient | None = None,

@@ -4,13 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_npu._chips.catalogue import Family
-from torch_npu._ops.define.registry import ALL_CHIPS, Function, operator
+from torch_npu._ops.define.registry import Function, operator
 
 
 def top_level_operator(
-    schema: str,
-    chips: Family = ALL_CHIPS,  # TRANSITIONAL: the default will go
-    **options: Any,
+    schema: str, chips: Family, **options: Any
 ) -> Callable[[Function], Function]:
     """An ATB operator that the vendor exports from `torch_npu` itself."""
     return operator(f"atb::{schema}", chips, exported_as=[schema.partition("(")[0]], **options)
