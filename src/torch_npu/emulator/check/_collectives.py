@@ -28,7 +28,7 @@ def flow(name: str, names: Sequence[str], values: Sequence[Any]) -> tuple[list[T
     if name in _IN_PLACE or (name == "broadcast_" and is_root):
         return [], []  # a sum is spoilt where one of its terms is
     overwritten = list(tensors_in(values[:1]))
-    outputs, inputs = [*values, None][:2]
+    outputs, inputs = values[:2]  # for the calls that have both
 
     def share(tensor: Tensor, rows: Sequence[int] = ()) -> slice:
         rows = rows or [1] * size
