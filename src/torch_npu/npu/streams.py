@@ -36,6 +36,10 @@ class Stream(torch.Stream):
 
     native_handle = npu_stream
 
+    def synchronize(self) -> None:
+        """Wait for all the work on this stream."""
+        super().synchronize()
+
     def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
 
@@ -91,6 +95,10 @@ class Event(torch.Event):
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         super().wait(current_stream() if stream is None else _checked(stream))
+
+    def synchronize(self) -> None:
+        """Wait for the work that came before this event."""
+        super().synchronize()
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to `end_event`."""

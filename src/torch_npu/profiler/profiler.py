@@ -43,6 +43,8 @@ class profile(_torch_profiler.profile):
         self,
         *,
         activities: Iterable[Any] | None = None,
+        experimental_config: _ExperimentalConfig | None = None,
+        use_cuda: bool | None = None,
         schedule: Callable[[int], torch.profiler.ProfilerAction] | None = None,
         on_trace_ready: Callable[..., Any] | None = None,
         record_shapes: bool = False,
@@ -50,10 +52,8 @@ class profile(_torch_profiler.profile):
         with_stack: bool = False,
         with_flops: bool = False,
         with_modules: bool = False,
-        experimental_config: _ExperimentalConfig | None = None,
         execution_trace_observer: Any = None,
         custom_trace_id_callback: Callable[[], str] | None = None,
-        use_cuda: bool | None = None,
         **options: Any,
     ) -> None:
         for activity in activities or ():
