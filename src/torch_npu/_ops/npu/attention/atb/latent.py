@@ -236,12 +236,12 @@ def ring_mla(call: Ring) -> tuple[Tensor, Tensor]:
     Returns:
         out, and lse in float32, (heads, tokens).
 
-    Differences: where keys outnumber queries, only the vendor's test shows that the mask starts at
-    the first key. No limit on sizes or heads is checked.
+    Differences: where keys outnumber queries, the mask's alignment is a guess. Its only support is
+    one reference in test_atb_ring_mla.py, a test that the vendor skips. No limit on sizes or heads
+    is checked.
 
-    Evidence: op-plugin's RingMlaAtb.cpp, and test_atb_ring_mla.py, which compares an A2 with that
-    alignment for 124 queries and 200 keys. vllm-ascend's pull requests 2704 and 2784 give the
-    mask's size.
+    Evidence: op-plugin's RingMlaAtb.cpp and test_atb_ring_mla.py. vllm-ascend's pull requests 2704
+    and 2784 give the mask's size.
     """
     masking: batches.Masking = batches.unmasked
     if call.mask_type == "mask_type_triu":
