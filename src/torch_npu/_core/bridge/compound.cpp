@@ -23,7 +23,9 @@ bool is_compressed(const at::Tensor& tensor) {
 c10::DispatchKeySet keys_for(c10::DeviceType type, c10::DispatchKey functionality) {
   auto keys = c10::DispatchKeySet(functionality) |
               c10::DispatchKeySet(c10::BackendComponent::PrivateUse1Bit);
-  return type == kNPU ? keys : engine.keys(keys);
+  if (type == kNPU) return keys;
+  if (type == engine.type) return engine.keys(keys);
+  return c10::DispatchKeySet(functionality) | c10::DispatchKeySet(c10::BackendComponent::CPUBit);
 }
 
 at::Tensor compound_twin(const at::Tensor& model, c10::Device device, ConvertPart convert) {

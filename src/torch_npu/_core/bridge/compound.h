@@ -9,7 +9,7 @@ namespace npu {
 
 using ConvertPart = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
-// The dispatch keys of one kind of tensor, on npu or on the engine.
+// The dispatch keys of one kind of tensor, on npu, on the engine or on the host.
 c10::DispatchKeySet keys_for(c10::DeviceType type, c10::DispatchKey functionality);
 
 // Whether the tensor is sparse or nested, so that its values lie in its parts.

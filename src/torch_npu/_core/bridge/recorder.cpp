@@ -1,6 +1,5 @@
 #include "bridge/recorder.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
 #include "bridge/aliases.h"
@@ -30,7 +29,7 @@ Task make_task(const Kernel& kernel, Stack arguments, const Outcome& outcome, co
       auto kept = with_parts(real, [&](const at::Tensor& part) {
         bool by_address = written || kernel.reads_host_memory ||
                           live.contains(part.storage().unsafeGetStorageImpl());
-        return by_address ? pinned(part) : kept_for_reading(part);
+        return by_address ? pinned(part) : kept_for_reading(kernel, part);
       });
       if (kernel.reads_requires_grad && real.requires_grad()) kept.set_requires_grad(true);
       return kept;
@@ -176,8 +175,9 @@ class Recorder final : public Capture {
   // The rehearsal has left values that a chip would not have. Make those that are floats stand out.
   std::shared_ptr<Graph> finish() {
     close_group();
-    for (const auto& [storage, tensor] : floats_) {
-      if (storage.expired()) continue;
+    for (const auto& [weak, tensor] : floats_) {
+      c10::Storage storage(weak.lock());
+      if (!storage || !pin(storage).is_alias_of(tensor.storage())) continue;  // the memory is another's now
       KernelScope scope({.name = "", .device = tensor.device().index()});
       tensor.fill_(std::numeric_limits<double>::quiet_NaN());
     }
@@ -313,12 +313,9 @@ bool redirect(const at::Tensor& from, const at::Tensor& to) {
   return !launch_mode.capture || static_cast<Recorder*>(launch_mode.capture)->redirect(from, to);
 }
 
-at::Tensor kept_for_reading(const at::Tensor& tensor) {
-  if (on_npu(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return pinned(tensor);
-  // With its whole storage, because a compiled kernel may index past the view that it is given.
-  const auto& storage = tensor.storage();
-  c10::InferenceMode outside(false);
-  return twin(tensor, at::empty({0}, tensor.options().dtype(at::kByte)).set_(storage).clone().storage());
+at::Tensor kept_for_reading(const Kernel& kernel, const at::Tensor& tensor) {
+  bool by_address = on_npu(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  return by_address ? pinned(tensor) : host_copy(kernel, tensor);
 }
 
 void begin_capture(std::shared_ptr<GraphPool> pool, std::vector<std::string> updatable_operators) {

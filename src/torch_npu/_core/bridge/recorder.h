@@ -46,7 +46,7 @@ void zero_at_replay(const at::Tensor& tensor);
 // Points the capture's tasks so far at `to` instead of `from`. False if it cannot stand for it.
 bool redirect(const at::Tensor& from, const at::Tensor& to);
 // What a task keeps of an argument that it reads.
-at::Tensor kept_for_reading(const at::Tensor& tensor);
+at::Tensor kept_for_reading(const Kernel& kernel, const at::Tensor& tensor);
 
 // These act on the calling thread. Python checks that they come in a valid order.
 void begin_capture(std::shared_ptr<GraphPool> pool, std::vector<std::string> updatable_operators);

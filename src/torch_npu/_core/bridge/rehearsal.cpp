@@ -181,7 +181,7 @@ Outcome Rehearsal::run(const Kernel& kernel, const Stack& arguments) {
     {
       KernelScope scope(kernel);
       trial.replace_tensors([&](const at::Tensor& real, bool written) {
-        if (!on_npu(real)) return written ? real.clone() : real;
+        if (!on_npu(real)) return written ? host_copy(kernel, real) : real;
         check_fits_storage(real);
         const auto& storage = real.storage();
         if (real._is_zerotensor()) return twin(real, storage);

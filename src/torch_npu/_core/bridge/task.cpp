@@ -1,5 +1,6 @@
 #include "bridge/task.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 
 #include "bridge/aliases.h"
@@ -96,6 +97,13 @@ void Task::run() const {
 
 at::Tensor with_parts(const at::Tensor& model, ConvertPart convert) {
   return is_compound(model) ? compound_twin(model, model.device(), convert) : convert(model);
+}
+
+// A generated kernel has its strides built in, and may index past the view that it is given.
+at::Tensor host_copy(const Kernel& kernel, const at::Tensor& tensor) {
+  if (kernel.op) return tensor.clone();
+  auto bytes = at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
+  return twin(tensor, bytes.clone().storage());
 }
 
 at::Tensor raw_bytes(const c10::Storage& storage, size_t nbytes) {

@@ -53,6 +53,8 @@ struct Task {
 
 // A tensor like `model`, with each dense part converted. A dense tensor is its own only part.
 at::Tensor with_parts(const at::Tensor& model, ConvertPart convert);
+// A copy of a host tensor that the kernel can take in its place.
+at::Tensor host_copy(const Kernel& kernel, const at::Tensor& tensor);
 // The first `nbytes` of an npu storage as they lie, as an engine tensor.
 at::Tensor raw_bytes(const c10::Storage& storage, size_t nbytes);
 

@@ -75,7 +75,7 @@ void change_arguments(const Graph::Updatable& updatable, const py::dict& changes
     }
     KernelScope scope(task.kernel);
     map_tensors(kept, [&](const at::Tensor& tensor) {
-      return task.kernel.written[*position] ? twin(tensor, tensor.storage()) : kept_for_reading(tensor);
+      return task.kernel.written[*position] ? twin(tensor, tensor.storage()) : kept_for_reading(task.kernel, tensor);
     });
   }
   py::gil_scoped_release unlocked;
@@ -87,7 +87,6 @@ void bind_signals(py::module_& m) {
   py::class_<Signal, Shared>(m, "Signal")
       .def(py::init<>())
       .def_readonly("for_update", &Signal::for_update)
-      .def_readonly("stays_set", &Signal::stays_set)
       .def_readwrite("waived", &Signal::waived)
       .def("set", &set_signal, Unlocked())
       .def("record", [](Shared self, c10::Stream stream) { submit(stream, std::array{Step{.sets = self}}); },
