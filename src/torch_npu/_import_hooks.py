@@ -1,6 +1,7 @@
 """Hooks into imports: set-up code that runs when a module loads, and further names for a module."""
 
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
@@ -51,3 +52,12 @@ def also_import_as(package: str, paths: Mapping[ModuleType, str]) -> None:
         for name in names.split():
             sys.modules[f"{package}.{name}"] = module
             vars(sys.modules[package]).setdefault(name, module)
+
+
+def stand_for(alias: str, package: str) -> None:
+    """Make the module `alias`, which is being imported, be `package`, with the same submodules."""
+    path = importlib.import_module(package).__path__
+    for module in pkgutil.walk_packages(path, f"{package}."):
+        importlib.import_module(module.name)
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+        sys.modules[name.replace(package, alias, 1)] = sys.modules[name]

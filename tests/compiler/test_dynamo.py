@@ -103,14 +103,3 @@ def test_compiled_code_sees_a_capture_and_its_constants_outlive_it():
         y = compiled(x)
     graph.replay()
     assert y.tolist() == [2, 3] and compiled(x).tolist() == [1, 1]
-
-
-def test_torchair_takes_a_configuration():
-    import torchair
-
-    config = torchair.CompilerConfig()
-    config.experimental_config.frozen_parameter = config.debug.graph_dump.type = True
-    assert torchair.get_npu_backend(compiler_config=config) is torch._dynamo.lookup_backend("npu")
-    config.mode = "fastest"
-    with pytest.raises(ValueError, match="mode is 'fastest'"):
-        torchair.get_npu_backend(compiler_config=config)

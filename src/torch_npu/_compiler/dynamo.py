@@ -16,7 +16,6 @@ from torch_npu._ops import library
 from torch_npu._ops.define.registry import WRAPPERS
 from torch_npu._patches import compiler as patches
 
-_BACKEND_NAMES = ("npu", "npugraph_ex", "npugraphs")
 _BELOW_THE_DISPATCHER = (
     "_build",
     "_chips",
@@ -53,18 +52,25 @@ class NpuInterface(device_interface.CpuInterface):
 def backend(
     graph: torch.fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
 ) -> Any:
-    """Stands for the vendor's graph compilers. Their modes and options only tune the chip."""
+    """Stands for the vendor's code generators. Their modes and options only tune the chip."""
     from torch._inductor import compile_fx
 
     with tasks.directly():  # a program may call this itself, even during a capture
         return compile_fx.compile_fx(graph, inputs)
 
 
+def torchair_backend(graph: torch.fx.GraphModule, inputs: list[Any], **given: Any) -> Any:
+    from torchair.npu_fx_compiler import _npu_backend
+
+    return _npu_backend(graph, inputs, **given)
+
+
 def install() -> None:
     for name in "npu", *(f"npu:{index}" for index in range(settings().devices)):
         device_interface.register_interface_for_device(name, NpuInterface)
-    for name in _BACKEND_NAMES:
-        torch._dynamo.register_backend(backend, name)
+    torch._dynamo.register_backend(backend, "npugraphs")
+    for name in "npu", "npugraph_ex":
+        torch._dynamo.register_backend(torchair_backend, name)
     torch.library.register_fake("npu::empty_with_format", _fake_empty, lib=library.npu)
     patches.teach_dynamo_the_runtime()
     patches.compile_outside_captures()

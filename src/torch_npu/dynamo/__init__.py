@@ -1,9 +1,12 @@
-"""The vendor's entry points to `torch.compile`."""
+"""The vendor's entry points to `torch.compile`: the packages `torchair` and `npugraph_ex`."""
 
-import sys as _sys
+import importlib as _importlib
+from types import ModuleType as _ModuleType
 
-from torch_npu.dynamo import torchair
+__all__ = ["npugraph_ex", "torchair"]
 
-__all__ = ["torchair"]
 
-_sys.modules.setdefault("torchair", torchair)
+def __getattr__(name: str) -> _ModuleType:
+    if name in __all__:
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

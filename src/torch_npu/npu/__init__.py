@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401 (PyTorch and other libraries look up the underscored names here)
 
+import importlib as _importlib
 from typing import Any
 
 from torch.backends.cuda import (
@@ -295,9 +296,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The attributes whose values change as the runtime starts."""
+    """The attributes whose values change as the runtime starts, and what loads on first use."""
     if name == "default_generators":
         return random._generators()[: device_count()]
+    if name == "npugraph_ex":
+        return _importlib.import_module(f"{__name__}.{name}")
     if name == "_initialized":
         return is_initialized()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
