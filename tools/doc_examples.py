@@ -48,6 +48,7 @@ class Example:
     chips: list[str]  # the next is tried if one refuses it
     ranks: int  # how many the page starts with torchrun, or 0
     skipped: str | None  # why
+    is_sketch: bool  # its page says that it cannot be run as it is
 
     @property
     def mode(self) -> str:
@@ -63,15 +64,26 @@ def parses(source: str) -> bool:
     return True
 
 
-def code_of(block: str) -> str:
+def code_of(block: str, indent: int) -> str:
     """A block without its prompts, and without the output that it shows."""
-    block = textwrap.dedent(block)
+    block = textwrap.dedent(re.sub(rf"(?m)^ {{0,{indent}}}", "", block))
     if re.search(r"^\s*>>>", block, re.MULTILINE):
         return typed_lines(block)
     shown = re.search(r"^\s*#.*(输出.*如下|输出结果|[Ee]xpected output)", block, re.MULTILINE)
     if shown and ("类似" in shown[0] or not parses(block)):
         return block[: shown.start()]
     return block
+
+
+def without_tensors(source: str) -> str:
+    """Some pages paste a printed tensor among the statements, and do not mark it."""
+    kept, depth = [], 0
+    for line in source.splitlines(keepends=True):
+        if depth or re.match(r"\(?(tensor\(\[|FakeTensor\()", line):
+            depth += line.count("(") - line.count(")")
+        else:
+            kept.append(line)
+    return "".join(kept)
 
 
 def typed_lines(session: str) -> str:
@@ -116,7 +128,7 @@ def examples_in(page: Path) -> Iterator[Example]:
             continue
         caption = re.split(r"^## .*", prose, flags=re.MULTILINE)[-1]
         named = [caption] if re.search("Atlas|950", caption) else listed
-        source = code_of(block[2])
+        source = without_tensors(code_of(block[2], block[0].index("`")))
         skipped = None
         if named and all("950" in line and "Atlas" not in line for line in named):
             skipped = FOR_THE_950
@@ -127,7 +139,8 @@ def examples_in(page: Path) -> Iterator[Example]:
         line = text.count("\n", 0, block.start()) + 1
         torchrun = re.search(r"torchrun --nproc.per.node.(\d+)", text[end:].split("```python")[0])
         ranks = int(torchrun[1]) if torchrun else 0
-        yield Example(f"{page.stem}:{line}", source, chips or [CHIPS["Atlas A2"]], ranks, skipped)
+        name, is_sketch = f"{page.stem}:{line}", bool(re.search("不可直接.{0,4}运行", text))
+        yield Example(name, source, chips or [CHIPS["Atlas A2"]], ranks, skipped, is_sketch)
 
 
 def free_port() -> int:
@@ -194,6 +207,7 @@ def become(script: Path, ranks: int, log: Path, memory: int) -> NoReturn:
 
 
 def first_error(output: str) -> str | None:
+    output = re.sub(r".*ProcessRaisedException.*", "", output)  # the rank's own error follows
     error = re.search(
         r"^(?:\[rank\d+\]: ?)?([\w.]*(?:Error|Exception|Refusal)\b.*)", output, re.MULTILINE
     )
@@ -235,8 +249,13 @@ def run_on(chip: str, examples: list[Example], options: argparse.Namespace) -> N
     """Runs in a process of its own, since a process has one chip. It leaves a file per verdict."""
     os.environ.update(NPU_EMULATOR_CHIP=chip, NPU_EMULATOR_DEVICES=str(DEVICES))
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
-    for module in "torch", "torch_npu", "torch._dynamo", "torch._inductor.compile_fx":
-        importlib.import_module(module)
+    torch, _ = map(importlib.import_module, ("torch", "torch_npu"))
+    importlib.import_module("torch._inductor.compile_fx")
+    if any(example.mode == "graph" for example in examples):  # Inductor's start takes seconds
+        with torch._inductor.config.patch(fx_graph_cache=False):
+            torch.compile(lambda x: x + 1)(torch.ones(8))
+        torch._inductor.codecache.torch_key()
+        torch.compiler.reset()
     fork_ranks()
     gc.freeze()
     for example in examples:
@@ -260,7 +279,9 @@ def report(examples: list[Example], logs: Path) -> None:
             continue
         error = (logs / f"{example.name}.verdict").read_text(encoding="utf-8")
         counts[example.mode, not error] += 1
-        if error:
+        if example.is_sketch and re.match("NameError|SyntaxError", error):
+            groups["A sketch, which its page says cannot be run"].append(example.name)
+        elif error:
             groups[re.sub(r"\b\d+\b", "N", error)[:120]].append(example.name)
     for cause, names in sorted(groups.items(), key=lambda group: -len(group[1])):
         print(f"{len(names):3} {cause}", *names, sep="\n      ")

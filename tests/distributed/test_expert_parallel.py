@@ -174,6 +174,28 @@ def test_refusals(rank, size):
         same(dispatch(*own, *where, shared_expert_num=2)[0], rows.cpu())
     with pytest.raises(RuntimeError, match="global_bs is 3, but"):
         combine(*arguments, global_bs=3)
-    for name, value in {"tp_world_size": 2, "const_expert_num": 1, "elastic_info": ends}.items():
+    for name, value in {"tp_world_size": 2, "elastic_info": ends}.items():
         with pytest.raises(NotImplementedError, match=name):
             combine(*arguments, **{name: value})
+
+
+@on_ranks(2)
+def test_constant_experts_mix_the_token_with_a_vector(rank, size):
+    (dispatch, combine), where = operators(), place(rank, size, 2)
+    x, ids, weights = (part[rank] for part in batches(size, experts=6, k=4))
+    names = "const_expert_alpha_1", "const_expert_alpha_2", "const_expert_v"
+    first, second, vector = tables = torch.randn(3, 2, WIDTH).half()
+    special = {"zero_expert_num": 1, "copy_expert_num": 1, "const_expert_num": 2}
+    with pytest.raises(RuntimeError, match="const_expert_num above 0 exists on Atlas A3"):
+        dispatch(x.npu(), ids.npu(), *where, **special)
+    with chips.chip(A3):
+        rows, _, places, _, ends, *_ = dispatch(x.npu(), ids.npu(), *where, **special)
+        arguments = rows, ids.npu(), places, ends, weights.npu(), *where
+        given = on_npu(ori_x=x, **dict(zip(names, tables, strict=True)))
+        x = x.double()
+        constants = [first[i] * x + second[i].double() * vector[i] for i in range(2)]
+        outputs = torch.stack([x, x, 0 * x, x, *constants], 1)  # the routed experts change nothing
+        chosen = outputs[torch.arange(TOKENS)[:, None], ids.long()]
+        same(combine(*arguments, **special, **given), (weights[..., None] * chosen).sum(1))
+        with pytest.raises(RuntimeError, match="constant experts need const_expert_alpha_1"):
+            combine(*arguments, **special, ori_x=given["ori_x"])

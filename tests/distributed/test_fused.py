@@ -120,3 +120,52 @@ def test_shapes_are_inferred_without_a_group():
             rows, ids, assist, ends, ids.float(), "g", 4, 0, 8
         )
         assert back.shape == x1.shape
+
+
+@on_ranks(2, 4)
+def test_products_around_an_all_to_all(rank, size):
+    hcom = backend_of().get_hccl_comm_name(rank)
+    before, after = torch_npu.npu_all_to_all_matmul, torch_npu.npu_matmul_all_to_all
+    x, bias = torch.randn(size, 8, 4).half(), torch.randn(12).half()
+    tall, short = torch.randn(4 * size, 12).half(), torch.randn(4, 12).half()
+    own = x[rank].npu()
+    with pytest.raises(RuntimeError, match="exists on Atlas A3"):
+        after(own, short.npu(), hcom, size)
+    with chips.chip("Ascend910_93"):
+        rows = torch.cat(list(x), 1).chunk(size)[rank].double()
+        same(before(own, tall.npu(), hcom, size, bias.npu()), (rows @ tall.double() + bias, rows))
+        assert before(own, tall.npu(), hcom, size, all2all_out_flag=False)[1] is None
+        whole = x.flatten(0, 1).double() @ short.double() + bias
+        same(after(own, short.npu(), hcom, size, bias.npu(), [-1, -2]), whole.chunk(size, 1)[rank])
+        with pytest.raises(RuntimeError, match="x1's rows, 7, must divide"):
+            before(own[:7], tall.npu(), hcom, size)
+        with pytest.raises(RuntimeError, match="bias has dtype"):
+            after(own, short.npu(), hcom, size, bias.float().npu())
+
+
+@on_ranks(2, 4)
+def test_experts_products_around_an_all_to_all(rank, size):
+    where = backend_of().get_hccl_comm_name(rank), size
+    x, experts = torch.randn(size, 9, 4).half(), torch.randint(2 * size, (size, 9)).sort().values
+    weights, shared = torch.randn(2 * size, 4, 6).half(), torch.randn(6, 4).half()
+    counts = torch.stack([row.bincount(minlength=2 * size) for row in experts])
+    local = slice(2 * rank, 2 * rank + 2)
+    sent, received = counts[rank].tolist(), counts[:, local].flatten().tolist()
+    own, arriving = x[rank].npu(), [x[experts == e].double() for e in range(2 * size)][local]
+    with chips.chip("Ascend910_93"), pytest.raises(RuntimeError, match="ep_world_size is"):
+        torch_npu.npu_alltoallv_gmm(own, weights[local].npu(), *where, sent, received)
+    with chips.chip("generic"):
+        options = on_npu(mm_x=x[rank], mm_weight=shared) | {"trans_mm_weight": True}
+        y, shared_y, rows = torch_npu.npu_alltoallv_gmm(
+            own, weights[local].npu(), *where, sent, received, permute_out_flag=True, **options
+        )
+        same(rows, torch.cat(arriving))
+        same(y, torch.cat([a @ w.double() for a, w in zip(arriving, weights[local], strict=True)]))
+        same(shared_y, x[rank].double() @ shared.double().T)
+        back, nothing = torch_npu.npu_gmm_alltoallv(
+            rows, weights[local].mT.npu(), *where, received, sent, trans_gmm_weight=True
+        )
+        same(back, (x[rank, :, None].double() @ weights[experts[rank]].double())[:, 0])
+        assert nothing is None
+        with pytest.raises(RuntimeError, match="send_counts adds up to 9"):
+            torch_npu.npu_alltoallv_gmm(own[:8], weights[local].npu(), *where, sent, received)

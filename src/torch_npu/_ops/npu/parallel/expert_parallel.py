@@ -25,7 +25,7 @@ _SHARING = (
 )
 _SPECIAL = 'str comm_alg="", int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0'
 _SEVEN = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-_ABSENT_IN_V2 = "expert_shard_type const_expert_num elastic_info performance_info"
+_ABSENT_IN_V2 = "expert_shard_type elastic_info performance_info"
 
 
 def _check_group(*, group_ep: str, ep_world_size: int, ep_rank_id: int) -> None:
@@ -38,7 +38,7 @@ _dispatch = functools.partial(
     chips=A2_A3,
     check_on_npu=_check_group,
     no_effect="group_tp tp_rank_id",
-    missing="tp_world_size above 1, constant experts, elastic groups and quantised combining",
+    missing="tp_world_size above 1, elastic groups and quantised combining",
 )
 _combine = functools.partial(_dispatch, no_effect="group_tp tp_rank_id tp_send_counts")
 
@@ -109,6 +109,7 @@ def dispatch(call: _Dispatch) -> tuple[Tensor, ...]:
             same rows.
         zero_expert_num, copy_expert_num: special experts, numbered after the routed ones, which
             give zeros or the token itself. Nothing is sent to them.
+        const_expert_num: on an Atlas A3, further special experts, which the combine computes.
 
     Returns:
         expand_x, with room for all that could arrive; dynamic_scales; a tensor for the combine;
@@ -186,6 +187,40 @@ class _Combine(Exchange):
     expand_scales: Tensor | None
     shared_expert_x: Tensor | None
     ori_x: Tensor | None = None
+    const_expert_alpha_1: Tensor | None = None
+    const_expert_alpha_2: Tensor | None = None
+    const_expert_v: Tensor | None = None
+
+
+def _check_constants(call: _Combine) -> None:
+    tables = {
+        "const_expert_alpha_1": call.const_expert_alpha_1,
+        "const_expert_alpha_2": call.const_expert_alpha_2,
+        "const_expert_v": call.const_expert_v,
+    }
+    for name, table in (tables | {"ori_x": call.ori_x}).items():
+        checks.require(table is not None, f"constant experts need {name}.")
+    for name, table in tables.items():
+        checks.require_shape(name, table, (call.const_expert_num, call.expand_x.shape[1]))
+    checks.limit_dtype([call.expand_x.dtype], **tables)
+
+
+def _special_experts(call: _Combine, original: Tensor, active: Tensor) -> Tensor:
+    """What the copy experts and the constant experts add to each token."""
+    first_copy = call.moe_expert_num + call.zero_expert_num
+    ids, weights = call.expert_ids - first_copy - call.copy_expert_num, call.expert_scales * active
+    total = (weights * ((call.expert_ids >= first_copy) & (ids < 0))).sum(1, True) * original
+    if call.const_expert_num:
+        gain, scale, vector = (
+            call.const_expert_alpha_1,
+            call.const_expert_alpha_2,
+            call.const_expert_v,
+        )
+        assert gain is not None and scale is not None and vector is not None
+        chosen = ids[..., None] == torch.arange(call.const_expert_num, device=ids.device)
+        shares = (weights[..., None] * chosen).sum(1).to(wide(gain).dtype)
+        total += shares @ wide(gain) * original + shares @ (wide(scale) * vector)
+    return total
 
 
 def _row_weights(call: _Combine) -> Tensor:
@@ -217,10 +252,7 @@ def _row_weights(call: _Combine) -> Tensor:
     "Tensor? const_expert_alpha_1=None, Tensor? const_expert_alpha_2=None, "
     f"Tensor? const_expert_v=None, Tensor? performance_info=None, {_SHARING}, int global_bs=0, "
     f"int comm_quant_mode=0, {_SPECIAL}) -> Tensor",
-    form=Refuses(
-        absent=f"{_ABSENT_IN_V2} comm_quant_mode const_expert_alpha_1 const_expert_alpha_2 "
-        "const_expert_v"
-    ),
+    form=Refuses(absent=f"{_ABSENT_IN_V2} comm_quant_mode"),
     aliases={"assist_info_for_combine": "expand_idx"},
 )
 def combine(call: _Combine) -> Tensor:
@@ -237,10 +269,12 @@ def combine(call: _Combine) -> Tensor:
         expand_scales: the dispatch's last result. Only `comm_alg` "hierarchy" uses it, because it
             sums within a server before the rows go back. It must then match `expert_scales`.
         shared_expert_x: (tokens, hidden), in the dtype of `expand_x`.
-        ori_x: the dispatch's `x`, which copy experts need.
+        ori_x: the dispatch's `x`, which copy experts and constant experts need.
+        const_expert_alpha_1, const_expert_alpha_2, const_expert_v: (const_expert_num, hidden), in
+            the dtype of `expand_x`. Constant expert c gives alpha_1[c] * ori_x + alpha_2[c] * v[c].
         expert_ids, group_ep, ep_world_size, ep_rank_id, moe_expert_num: the dispatch's.
         x_active_mask, tp_world_size, shared_expert_num, shared_expert_rank_num: likewise.
-        global_bs, comm_alg, zero_expert_num, copy_expert_num: likewise.
+        global_bs, comm_alg, zero_expert_num, copy_expert_num, const_expert_num: likewise.
 
     Returns:
         y, in the dtype of `expand_x`.
@@ -260,6 +294,8 @@ def combine(call: _Combine) -> Tensor:
     checks.require_shape("shared_expert_x", shared, (tokens, x.shape[1]))
     checks.require_shape("ori_x", original, (tokens, x.shape[1]))
     checks.require(original is not None or not call.copy_expert_num, "copy experts need ori_x.")
+    if call.const_expert_num:
+        _check_constants(call)
     checks.require(
         places.dim() == ends.dim() == 1
         and places.shape[0] >= tokens * k
@@ -294,6 +330,5 @@ def combine(call: _Combine) -> Tensor:
         )
     total = row_groups.combine(rows, index, routes.weights)
     if original is not None:
-        copies = routes.active & (call.expert_ids >= call.moe_expert_num + call.zero_expert_num)
-        total += (call.expert_scales * copies).sum(1, keepdim=True) * original
+        total += _special_experts(call, original, routes.active)
     return (total if shared is None else total + shared).to(x.dtype)

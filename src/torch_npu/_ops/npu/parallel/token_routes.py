@@ -35,6 +35,7 @@ class Exchange:
     comm_alg: str | None = None  # None in the first version
     zero_expert_num: int = 0
     copy_expert_num: int = 0
+    const_expert_num: int = 0
 
 
 def _check(call: Exchange) -> None:
@@ -50,6 +51,8 @@ def _check(call: Exchange) -> None:
     ranks, experts = call.ep_world_size, call.moe_expert_num
     checks.limit(ranks > 1, "ep_world_size must be at least 2")
     checks.limit_range("moe_expert_num", experts, 1, 1024)
+    if call.const_expert_num:
+        rules.limit_chips(A3, "const_expert_num above 0")
     shared, hosts = call.shared_expert_num, call.shared_expert_rank_num
     if hosts:
         rules.limit_chips(A3, "shared_expert_rank_num above 0")
@@ -78,7 +81,7 @@ class Routes:
             checks.require_shape("x_active_mask", mask, ids.shape[:1], ids.shape)
             checks.limit_dtype([torch.bool], x_active_mask=mask)
             self.active &= mask.bool().reshape(mask.shape[0], -1)
-        special = call.zero_expert_num + call.copy_expert_num
+        special = call.zero_expert_num + call.copy_expert_num + call.const_expert_num
         checks.require_indices("expert_ids", ids * self.active, 0, experts + special)
 
         others = call.ep_world_size - hosts
