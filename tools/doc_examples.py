@@ -245,17 +245,24 @@ def run(example: Example, log: Path, options: argparse.Namespace) -> str | None:
     return f"Exit status {status}" if status else None
 
 
+def start_inductor() -> None:
+    """Its first compilation takes seconds longer. Dynamo's would start the device."""
+    import torch
+
+    graph = torch.fx.symbolic_trace(lambda x: (x + 1,))
+    torch._inductor.compile(graph, [torch.ones(8)], {"fx_graph_cache": False})
+    torch._inductor.codecache.torch_key()
+    assert not torch.npu.is_initialized()
+
+
 def run_on(chip: str, examples: list[Example], options: argparse.Namespace) -> None:
     """Runs in a process of its own, since a process has one chip. It leaves a file per verdict."""
     os.environ.update(NPU_EMULATOR_CHIP=chip, NPU_EMULATOR_DEVICES=str(DEVICES))
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
-    torch, _ = map(importlib.import_module, ("torch", "torch_npu"))
-    importlib.import_module("torch._inductor.compile_fx")
-    if any(example.mode == "graph" for example in examples):  # Inductor's start takes seconds
-        with torch._inductor.config.patch(fx_graph_cache=False):
-            torch.compile(lambda x: x + 1)(torch.ones(8))
-        torch._inductor.codecache.torch_key()
-        torch.compiler.reset()
+    for module in "torch", "torch_npu", "torch._dynamo", "torch._inductor.compile_fx":
+        importlib.import_module(module)
+    if any(example.mode == "graph" for example in examples):
+        start_inductor()
     fork_ranks()
     gc.freeze()
     for example in examples:

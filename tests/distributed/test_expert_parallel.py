@@ -199,3 +199,23 @@ def test_constant_experts_mix_the_token_with_a_vector(rank, size):
         same(combine(*arguments, **special, **given), (weights[..., None] * chosen).sum(1))
         with pytest.raises(RuntimeError, match="constant experts need const_expert_alpha_1"):
             combine(*arguments, **special, ori_x=given["ori_x"])
+
+
+@on_ranks(2)
+def test_a_combine_with_a_residual_and_a_norm(rank, size):
+    (dispatch, _), where = operators(), place(rank, size, 4)
+    x, ids, _ = (part[rank] for part in batches(size, experts=4))
+    x, weights = x.bfloat16(), torch.tensor([0.5, 1.5]).repeat(TOKENS, 1)  # so the sum is exact
+    residual, gamma = torch.randn(TOKENS, 1, WIDTH).bfloat16(), torch.randn(WIDTH).bfloat16()
+    fused = torch_npu.npu_moe_distribute_combine_add_rms_norm
+    with chips.chip(A3):
+        rows, _, places, _, ends, *_ = dispatch(x.npu(), ids.npu(), *where)
+        arguments = rows, ids.npu(), places, ends, weights.npu(), residual.npu()
+        total = 2 * x.double()[:, None] + residual
+        rstd = (total.square().mean(-1, keepdim=True) + 0.1).rsqrt()
+        same(
+            fused(*arguments, gamma.npu(), *where, norm_eps=0.1),
+            (total * rstd * gamma, rstd, total),
+        )
+        with pytest.raises(RuntimeError, match="gamma has dtype"):
+            fused(*arguments, gamma.half().npu(), *where)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.define.registry import A2_A3, A3, operator
 from torch_npu._ops.npu import row_groups
+from torch_npu._ops.npu.layers import rms_norm
 from torch_npu._ops.npu.parallel import groups
 from torch_npu._ops.npu.parallel.token_routes import Exchange, Routes
 from torch_npu._ops.npu.quant import integers
@@ -25,6 +26,10 @@ _SHARING = (
 )
 _SPECIAL = 'str comm_alg="", int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0'
 _SEVEN = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+_ABSENT_IN_V1 = (
+    "expert_shard_type comm_quant_mode activation_scale weight_scale group_list out_dtype "
+    "group_list_type"
+)
 _ABSENT_IN_V2 = "expert_shard_type elastic_info performance_info"
 
 
@@ -239,10 +244,7 @@ def _row_weights(call: _Combine) -> Tensor:
     "Tensor? group_list=None, Tensor? expand_scales=None, Tensor? shared_expert_x=None, "
     f"{_SHARING}, int global_bs=0, int out_dtype=0, int comm_quant_mode=0, "
     "int group_list_type=0) -> Tensor",
-    form=Refuses(
-        absent="expert_shard_type comm_quant_mode activation_scale weight_scale group_list "
-        "out_dtype group_list_type"
-    ),
+    form=Refuses(absent=_ABSENT_IN_V1),
 )
 @_combine(
     "npu_moe_distribute_combine_v2(Tensor expand_x, Tensor expert_ids, "
@@ -332,3 +334,54 @@ def combine(call: _Combine) -> Tensor:
     if original is not None:
         total += _special_experts(call, original, routes.active)
     return (total if shared is None else total + shared).to(x.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CombineAndNormalise(_Combine):
+    residual_x: Tensor
+    gamma: Tensor
+    norm_eps: float
+
+
+@_combine(
+    "npu_moe_distribute_combine_add_rms_norm(Tensor expand_x, Tensor expert_ids, "
+    "Tensor expand_idx, Tensor ep_send_counts, Tensor expert_scales, Tensor residual_x, "
+    f"Tensor gamma, {_GROUP}, *, Tensor? tp_send_counts=None, Tensor? x_active_mask=None, "
+    "Tensor? activation_scale=None, Tensor? weight_scale=None, Tensor? group_list=None, "
+    "Tensor? expand_scales=None, Tensor? shared_expert_x=None, Tensor? elastic_info=None, "
+    "Tensor? ori_x=None, Tensor? const_expert_alpha_1=None, Tensor? const_expert_alpha_2=None, "
+    f"Tensor? const_expert_v=None, {_SHARING}, int global_bs=0, int out_dtype=0, "
+    'int comm_quant_mode=0, int group_list_type=0, str comm_alg="", float norm_eps=1e-06, '
+    "int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0) "
+    "-> (Tensor, Tensor, Tensor)",
+    chips=A3,
+    form=Refuses(absent=f"{_ABSENT_IN_V1} elastic_info"),
+)
+def combine_add_rms_norm(call: _CombineAndNormalise) -> tuple[Tensor, Tensor, Tensor]:
+    """`npu_moe_distribute_combine_v2`, then a residual sum and its normalisation.
+
+        x = the combine's result + residual_x
+        y, rstd = npu_rms_norm(x, gamma, norm_eps)
+
+    Args:
+        expand_x: as in the combine, but only in bfloat16.
+        residual_x, gamma: (tokens, 1, hidden) and (hidden,), in bfloat16.
+        norm_eps: is added to the mean square.
+        expert_ids, expand_idx, ep_send_counts, expert_scales, expand_scales: the combine's.
+        group_ep, ep_world_size, ep_rank_id, moe_expert_num, x_active_mask, tp_world_size: likewise.
+        shared_expert_x, shared_expert_num, shared_expert_rank_num, global_bs, comm_alg: likewise.
+        zero_expert_num, copy_expert_num, const_expert_num, ori_x: likewise.
+        const_expert_alpha_1, const_expert_alpha_2, const_expert_v: likewise.
+
+    Returns:
+        y; rstd, of shape (tokens, 1, 1) in float32; and x. Both y and x are like `residual_x`.
+
+    Evidence: op-plugin's torch_npu-npu_moe_distribute_combine_add_rms_norm.md.
+    """
+    rows, residual, gamma = call.expand_x, call.residual_x, call.gamma
+    checks.require_shape("residual_x", residual, (call.expert_ids.shape[0], 1, rows.shape[-1]))
+    checks.require_shape("gamma", gamma, rows.shape[-1:])
+    checks.limit_dtype([torch.bfloat16], expand_x=rows, residual_x=residual, gamma=gamma)
+    total = wide(combine(call))[:, None] + residual
+    y, rstd = rms_norm.normalise(total, gamma, call.norm_eps)
+    return y.to(residual.dtype), rstd, total.to(residual.dtype)
