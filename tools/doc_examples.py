@@ -207,6 +207,8 @@ def become(script: Path, ranks: int, log: Path, memory: int) -> NoReturn:
 
 
 def first_error(output: str) -> str | None:
+    if TRACEBACK in output and (traced := re.search(r"got (Refusal\(.*)", output)):
+        return traced[1]  # Dynamo wraps it
     output = re.sub(r".*ProcessRaisedException.*", "", output)  # the rank's own error follows
     error = re.search(
         r"^(?:\[rank\d+\]: ?)?([\w.]*(?:Error|Exception|Refusal)\b.*)", output, re.MULTILINE

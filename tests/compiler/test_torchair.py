@@ -325,3 +325,15 @@ def test_the_graph_engine_needs_hardware_but_a_converter_may_be_registered():
     with pytest.raises(NotImplementedError, match="dynamo_export needs Ascend hardware"):
         torchair.dynamo_export(model=nn.ReLU())
     assert torchair.register_fx_node_ge_converter(aten.relu.default)(abs) is abs
+
+
+def test_scopes_and_tensor_lengths_compile_under_the_default_backend_too():
+    def work(q, lengths):
+        with torchair.scope.npu_stream_switch("side"):
+            torchair.ops.wait([torchair.ops.record()])
+            return torchair.ops.npu_fused_infer_attention_score(
+                q, q, q, actual_seq_lengths_kv=lengths, input_layout="BNSD"
+            )[0]
+
+    q = torch.randn(1, 1, 1, 16).half()
+    assert_close(torch.compile(work, fullgraph=True)(q.npu(), torch.tensor([1]).npu()), q.double())
