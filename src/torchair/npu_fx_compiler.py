@@ -86,7 +86,7 @@ def _npu_backend(
         _show(graph, "operator by operator")
         return graph.forward
     _show(graph, "through Inductor")
-    return torch._dynamo.lookup_backend("npugraphs")(graph, inputs)
+    return torch._dynamo.lookup_backend("npugraphs")(graph, list(inputs))
 
 
 def _rewrite(

@@ -321,6 +321,16 @@ def test_weights_take_private_formats_and_keep_their_values():
         assert torch.equal(actual.cpu(), expected)
 
 
+def test_a_quantised_layers_scale_is_packed():
+    layer = torch_npu.contrib.module.LinearA8W8Quant(32, 16, bias=False, output_dtype=torch.float16)
+    x, weight = (torch.randint(-4, 4, (16, 32), dtype=torch.int8) for _ in range(2))
+    layer.weight.data, layer.scale.data = weight.npu(), torch.full((16,), 0.25).npu()
+    torchair.experimental.inference.use_internal_format_weight(layer)
+    assert layer.scale.dtype == torch.int64
+    assert_close(layer(x.npu()), x.double() @ weight.double().T / 4)
+    assert torch.equal(torchair.npu_format_cast_via_cpu(weight.npu(), 29).cpu(), weight)
+
+
 def test_the_graph_engine_needs_hardware_but_a_converter_may_be_registered():
     with pytest.raises(NotImplementedError, match="dynamo_export needs Ascend hardware"):
         torchair.dynamo_export(model=nn.ReLU())

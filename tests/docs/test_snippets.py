@@ -55,7 +55,10 @@ def test_the_readmes_report():
     "code",
     [
         pytest.param(code, id=f"{page}-{number}")
-        for page in ("README.md", "docs/guide.md", "docs/formats.md", "docs/testing.md")
+        for page in (
+            "README.md",
+            *(f"docs/{n}.md" for n in ("compile", "formats", "guide", "testing")),
+        )
         for number, code in enumerate(programs(page))
     ],
 )

@@ -24,7 +24,7 @@ def use_internal_format_weight(model: nn.Module) -> None:
             layer.weight.data = torch_npu.npu_format_cast(layer.weight.data, format)
         for scale, offset in _scales_to_pack(module):
             if scale is not None and scale.dtype == torch.float32:
-                scale.data = torch_npu.npu_trans_quant_param(scale, offset)
+                scale.data = torch.ops.npu.npu_trans_quant_param(scale, offset)
 
 
 def _weight_format(module: nn.Module) -> Format | None:
@@ -42,7 +42,8 @@ def _weight_format(module: nn.Module) -> Format | None:
     return None
 
 
-def _scales_to_pack(module: Any) -> list[tuple[Tensor | None, Tensor | None]]:
+def _scales_to_pack(module: nn.Module) -> list[tuple[Any, Any]]:
+    """The scale and the offset, either of which may be None."""
     from torch_npu.contrib import module as contrib
 
     if isinstance(module, contrib.LinearWeightQuant):
@@ -60,7 +61,7 @@ def npu_format_cast_via_cpu(
 ) -> Tensor:
     """`npu_format_cast`. The vendor's does the work on the host, to spare the card's memory."""
     return torch_npu.npu_format_cast(
-        self.npu() if self.is_cpu else self,
+        self.to("npu") if self.is_cpu else self,
         acl_format,
         customize_dtype=customize_dtype,
         input_dtype=input_dtype,

@@ -47,11 +47,12 @@ def register_replacement(
     global _patterns
     if _patterns is None:
         _patterns = pattern_matcher.PatternMatcherPass()
+    trace: Any = _trace if trace_fn is pattern_matcher.fwd_only else trace_fn
     return pattern_matcher.register_replacement(
         search_fn,
         replace_fn,
         list(example_inputs),
-        _trace if trace_fn is pattern_matcher.fwd_only else trace_fn,
+        trace,
         _patterns,
         extra_check=extra_check,
         scalar_workaround=scalar_workaround,
