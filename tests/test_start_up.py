@@ -2,10 +2,12 @@
 
 import importlib.metadata
 import os
+import pwd
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -126,6 +128,38 @@ def test_a_killed_build_leaves_nothing_behind(empty_cache):
 def test_an_unusable_cache_folder_is_named(empty_cache):
     empty_cache.write_text("a file")
     with pytest.raises(cache.BuildError, match="Set NPU_EMULATOR_CACHE"):
+        cache.cached("entry", Path.touch)
+
+
+@pytest.mark.parametrize("victim", ["entry", "entry.lock"])
+@pytest.mark.parametrize("damage", [b"", b"who", b"whale", None])
+def test_a_damaged_entry_is_built_again_once(empty_cache, victim, damage):
+    builds = []
+
+    def read():
+        return cache.cached(
+            "entry", lambda path: builds.append(path.write_text("whole"))
+        ).read_text()
+
+    read()
+    file = empty_cache / victim
+    file.unlink() if damage is None else file.write_bytes(damage)
+    assert [read(), read(), len(builds)] == ["whole", "whole", 2]
+
+
+def test_a_noexec_cache_is_named_before_any_build(empty_cache, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda path: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    with pytest.raises(cache.BuildError, match=r"mounted noexec\. Set NPU_EMULATOR_CACHE"):
+        cache.cached("entry.so", pytest.fail)
+
+
+@pytest.mark.parametrize("chosen", ["", "~/cache"])
+def test_a_missing_home_folder_is_named(monkeypatch, chosen):
+    monkeypatch.setenv("NPU_EMULATOR_CACHE", chosen)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    with pytest.raises(cache.BuildError, match=r"no home folder.*Set NPU_EMULATOR_CACHE"):
         cache.cached("entry", Path.touch)
 
 

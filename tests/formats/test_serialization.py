@@ -51,6 +51,27 @@ def test_views_still_share_their_storage(name):
     assert get_npu_format(row) == 29 and whole.sum(1).tolist() == [0, 0, 20, 0]
 
 
+@pytest.mark.parametrize(
+    ("format", "customize_dtype"),
+    [(27, None), (29, 2), (29, 3), *((format, None) for format in range(50, 55))],
+)
+def test_every_real_block_size_loads(format, customize_dtype):
+    values = torch.randn(2, 1, 3, 5, 7)
+    original = npu_format_cast(values.npu(), format, customize_dtype=customize_dtype)
+    loaded = torch.load(saved(original))
+    assert get_storage_size(loaded) == get_storage_size(original) and loaded.cpu().equal(values)
+
+
+def test_a_slice_of_a_private_storage_is_a_view_in_logical_order():
+    values = torch.randint(0, 100, (3, 40), dtype=torch.uint8)
+    tensor = npu_format_cast(values.npu(), 29)
+    part = tensor.untyped_storage()[35:45]
+    assert part.tolist() == values.flatten()[35:45].tolist()
+    part.fill_(200)
+    values.view(-1)[35:45] = 200
+    assert tensor.cpu().equal(values)
+
+
 def test_a_checkpoint_holds_logical_bytes_and_no_padding():
     values = torch.randn(3, 5)
     archive = zipfile.ZipFile(saved(npu_format_cast(values.npu(), 29)))
@@ -85,6 +106,12 @@ def test_a_checkpoint_with_tag_version_1_opens():
         ("npu_emulator/2/29/16/4/2,3", "Upgrade torch-npu-emulator"),
         ("npu_emulator/1/29", "cannot read"),
         ("npu_emulator/1/29/16/4/200,3", "cannot hold"),
+        ("npu_emulator/1/29/2000000/4/2,3", "cannot read"),
+        ("npu_emulator/1/29/0/4/2,3", "cannot read"),
+        ("npu_emulator/1/3/32/4/2,3", "cannot read"),
+        ("npu_emulator/1/29/16/0/4000,4000", "cannot read"),
+        ("npu_emulator/1/29/16/4/6", "cannot read"),
+        ("npu_emulator/1/2/0/0/-2,-3", "cannot read"),
     ],
 )
 def test_an_unreadable_tag_is_refused(key, message):

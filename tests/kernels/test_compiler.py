@@ -7,6 +7,7 @@ import platform
 import pytest
 import torch
 
+from launches import cpu_engine_only
 from processes import run_python
 from torch_npu._kernels import cpu, cuda, cuda_loops
 from torch_npu._kernels.geometry import Operand
@@ -80,6 +81,16 @@ def test_a_kernel_that_cannot_be_stored_is_left_to_aten(monkeypatch, tmp_path):
         monkeypatch.setattr(engine, "load", engine.load.__wrapped__)
     x = torch.randn(2, 1, 1, 1, 1, 47)
     with pytest.warns(UserWarning, match="Cannot store compiled code"):
+        assert_close(torch.nn.functional.silu(x.npu()), torch.nn.functional.silu(x.double()))
+
+
+@cpu_engine_only
+def test_a_kernel_that_cannot_be_loaded_is_left_to_aten(monkeypatch, tmp_path):
+    monkeypatch.setenv("NPU_EMULATOR_CACHE", str(tmp_path))
+    monkeypatch.setattr(cpu, "load", cpu.load.__wrapped__)
+    monkeypatch.setattr(cpu, "run_compiler", lambda *words: words[-1].write_text("no library"))
+    x = torch.randn(2, 1, 1, 1, 1, 43)
+    with pytest.warns(UserWarning, match="Cannot load.*NPU_EMULATOR_CACHE"):
         assert_close(torch.nn.functional.silu(x.npu()), torch.nn.functional.silu(x.double()))
 
 

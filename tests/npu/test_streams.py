@@ -88,3 +88,22 @@ def test_an_event_stays_with_its_first_device():
     assert event.device == torch.device("npu:1")
     with pytest.raises(RuntimeError, match="does not match"):
         event.record()
+
+
+@pytest.mark.filterwarnings("ignore:An NPU has no compute capability")
+def test_torchs_own_names_may_be_pointed_at_ours(monkeypatch):
+    pairs = {name: name for name in torch.accelerator.__all__ if hasattr(torch.npu, name)}
+    pairs |= {"current_device_index": "current_device", "set_device_index": "set_device"}
+    for theirs, ours in pairs.items():
+        monkeypatch.setattr(torch.accelerator, theirs, getattr(torch.npu, ours))
+    monkeypatch.setattr(torch, "Event", torch.npu.Event)
+    monkeypatch.setattr(torch, "Stream", torch.npu.Stream)
+    arguments = {"set_device_index": [0], "set_stream": [torch.npu.default_stream(0)]}
+    for name in pairs:
+        getattr(torch.accelerator, name)(*arguments.get(name, []))
+    start, end, stream = torch.Event(True), torch.Event(True), torch.Stream()
+    with torch.npu.stream(stream):
+        start.record()
+        assert torch.accelerator.current_stream() == stream
+    end.record()
+    assert start.elapsed_time(end) >= 0

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from torch_npu._build.cache import BuildError
+from torch_npu._build.cache import cannot_load
 from torch_npu._build.core import core_library
 from torch_npu._chips.settings import settings
 
@@ -27,7 +27,7 @@ def _load() -> ModuleType:
         )
         loader.exec_module(module)
     except ImportError as error:
-        raise BuildError(f"Cannot load {library}: {error}. Delete it to build it again.") from error
+        raise cannot_load(library, error) from error
     sys.modules[name] = module
     return module
 

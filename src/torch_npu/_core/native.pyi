@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -45,11 +46,32 @@ def swap_memory(a: torch.Tensor, b: torch.Tensor, /) -> None: ...
 def physical_bytes(tensor: torch.Tensor, /) -> torch.Tensor:
     """The whole storage as it lies in memory, padding included, as a uint8 engine tensor."""
 
+def make_dense(tensor: torch.Tensor, /) -> None:
+    """Rewrite the tensor's storage in logical order, so that all of its tensors follow."""
+
+def impose_layout(tensor: torch.Tensor, layout: Layout, /) -> None:
+    """Declare that the physical bytes in a new storage have this layout."""
+
+def anchor(tensor: torch.Tensor, *, booked: bool) -> torch.Tensor:
+    """A twin that keeps the tensor's present memory and shape, whatever becomes of the tensor.
+
+    Unless `booked`, it does not keep that memory counted on the device.
+    """
+
 def set_serializers(
     save: Callable[[torch.Tensor], dict[str, bool]],
     load: Callable[[torch.Tensor, dict[str, bool]], None],
     /,
 ) -> None: ...
+
+# The CPU engine's memory. `runtime/pool.h` explains these, which take engine tensors.
+def can_share(memory: torch.Tensor, /) -> bool: ...
+def share_memory(memory: torch.Tensor, /) -> tuple[int, int, int] | None: ...
+def receive_memory(ticket: tuple[int, int, int], nbytes: int, /) -> torch.Tensor: ...
+def collect_shared_memory() -> None: ...
+def expose_to_system(memory: torch.Tensor, /) -> bool: ...
+def end_exposure(memory: torch.Tensor, /) -> None: ...
+def survey_host(root: str, /) -> None: ...
 
 # The chip.
 class Rule(enum.Enum):
@@ -110,7 +132,7 @@ def reuse_kernel(name: str, key: str, source: str, /) -> None:
 
 def autocast(name: str, policy: CastPolicy, /) -> None: ...
 def engine_alias(tensor: torch.Tensor, /) -> torch.Tensor:
-    """A zero-copy engine tensor that keeps the npu storage alive. Base formats only."""
+    """A zero-copy engine tensor that keeps the present memory alive. Base formats only."""
 
 def adopt(tensor: torch.Tensor, device: int, /) -> torch.Tensor:
     """A zero-copy npu tensor that keeps the engine tensor's storage alive."""
@@ -168,6 +190,16 @@ def redirect(old: torch.Tensor, new: torch.Tensor, /) -> bool: ...
 def pinned(tensor: torch.Tensor, /) -> torch.Tensor: ...
 
 # Process groups.
+def finishes_within(work: torch._C._distributed_c10d.Work, timeout: timedelta | float, /) -> bool:
+    """Raises if the work failed. A thread that wakes while Python exits stays in here."""
+
+def watch_for_interrupts() -> None: ...
+def last_interrupt() -> float:
+    """The `time.monotonic()` of the last SIGINT that was watched for, or 0."""
+
+def has_pending_futures() -> bool:
+    """Whether an unfinished call has handed out its future."""
+
 class Completion(torch._C._distributed_c10d.Work):
     _source: int
     def __init__(

@@ -76,6 +76,13 @@ def ranks_held(format: Format) -> range:
     return range(2 if format in _NZ_FORMATS else 0, 1 << 16)
 
 
+def blocks_of(format: Format) -> tuple[int, ...]:
+    """The block sizes that a private format can have."""
+    if format == Format.FRACTAL_NZ:
+        return 8, 16, 32
+    return (_NZ_BLOCKS.get(format, 1 if format == Format.NDHWC else 16),)
+
+
 def adjusted(format: Format, rank: int) -> Format:
     """The format that a new storage gets when `format` is asked for."""
     if rank == 0:
@@ -109,7 +116,7 @@ def layout_for(
         batch = [str(dim) for dim in range(len(shape) - 2)]
         axes, order = [*batch, "m", "k"], [*batch, "K", "m*"]
     else:
-        block = 1 if format == Format.NDHWC else 16
+        (block,) = blocks_of(format)
         axes = list(_AXES_AT_LOW_RANK.get(len(shape), _ORDERS[format][0]))
         order = _ORDERS[format][1].split()
 

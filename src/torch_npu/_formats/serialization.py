@@ -8,7 +8,14 @@ metadata, which PyTorch ignores where it loads onto another device. Version 1 of
 import torch
 
 from torch_npu._formats import storage
-from torch_npu._formats.layouts import Format, default_format, known_format
+from torch_npu._formats.layouts import (
+    BASE_FORMATS,
+    Format,
+    blocks_of,
+    default_format,
+    known_format,
+    ranks_held,
+)
 
 _PREFIX = "npu_emulator/"
 
@@ -36,12 +43,24 @@ def load(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
 def _parse(key: str) -> tuple[Format, list[int], int, int]:
     try:
         version, format, block, itemsize, shape = key.removeprefix(_PREFIX).split("/")
-        if version == "1" and int(block) >= 0 and int(itemsize) in (0, 1, 2, 4, 8, 16):
+        if version == "1":
             sizes = [int(size) for size in shape.split(",") if size]
-            return known_format(int(format)), sizes, int(block), int(itemsize)
+            tag = known_format(int(format)), sizes, int(block), int(itemsize)
+            if _is_possible(*tag):
+                return tag
     except ValueError:
         pass
     raise RuntimeError(
         f"The checkpoint has the storage format tag {key!r}, which this version cannot read. "
         "Upgrade torch-npu-emulator, or load the values with map_location='cpu'."
     )
+
+
+def _is_possible(format: Format, shape: list[int], block: int, itemsize: int) -> bool:
+    """The tag decides how much padding is allocated, so it must be one that `save` can write."""
+    if not all(0 <= size < 1 << 63 for size in shape):
+        return False
+    if format in BASE_FORMATS:
+        return block == itemsize == 0
+    known_sizes = block in blocks_of(format) and itemsize in (1, 2, 4, 8, 16)
+    return known_sizes and len(shape) in ranks_held(format)

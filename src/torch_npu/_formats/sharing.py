@@ -1,9 +1,10 @@
 """Sends npu storages to other processes.
 
-Both processes then use the same memory, as with CUDA. The engine's own mechanism carries it. A
-storage in a private format arrives as a copy, in that format.
+Both processes then use the same memory, as with CUDA, and it keeps its address in the sender. So
+views, exports, graphs and other threads that use it are not disturbed.
 """
 
+import time
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch.multiprocessing.reductions import reduce_storage
 
 from torch_npu._core import native
 from torch_npu._formats import storage
+from torch_npu._formats.layouts import BASE_FORMATS, Format, layout_for
 
-# On a storage whose memory is shared: the engine tensor that owns that memory.
-_OWNER = "_npu_shared_bytes"
+_RETRY_SECONDS = 0.002
 
 
 def register() -> None:
@@ -25,32 +26,49 @@ def _reduce(data: torch.UntypedStorage) -> tuple[Any, ...]:
     if data.device.type != "npu":
         return reduce_storage(data)
     whole = storage.whole(data, (data.nbytes(),), 1)
-    info = storage.describe(whole)
-    if info.layout is not None:
-        sent = native.engine_alias(whole.clone())
-    else:
-        sent = _shared_bytes(data, whole)
-        native.label_storage(whole, info.format, info.shape)
+    memory = native.physical_bytes(whole)
+    if memory.is_cpu and memory.numel() and not native.can_share(memory):
+        # The pages of memory that another library lent us are not ours to replace.
+        native.swap_memory(whole, whole.clone())
+    anchor = native.anchor(whole, booked=False)
+    info, memory = storage.describe(anchor), native.physical_bytes(anchor)
     label = (info.format, info.shape, *storage.block_and_itemsize(info))
-    return _rebuild, (sent, data.device.index, label)
+    if not memory.numel():
+        return _rebuild, (None, data.device.index, *label)
+    # PyTorch shares a GPU's memory where it stands.
+    return _rebuild, (_Sent(memory) if memory.is_cpu else memory, data.device.index, *label)
 
 
-def _shared_bytes(data: torch.UntypedStorage, whole: torch.Tensor) -> torch.Tensor:
-    owner = getattr(data, _OWNER, None)
-    if owner is not None and owner.data_ptr() == data.data_ptr():
-        return owner
-    alias = native.engine_alias(whole)
-    if not alias.is_cpu:
-        return alias  # a GPU can share any of its memory
-    owner = alias.clone().share_memory_()
-    native.swap_memory(whole, native.adopt(owner, whole.device.index))
-    setattr(data, _OWNER, owner)
-    return owner
+class _Sent:
+    """It is unpickled as an engine tensor on the same bytes."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory = memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        while (ticket := native.share_memory(self._memory)) is None:
+            time.sleep(_RETRY_SECONDS)  # a collective is writing to it
+        return _receive, (ticket, self._memory.numel())
 
 
-def _rebuild(sent: torch.Tensor, device: int, label: tuple[Any, ...]) -> torch.UntypedStorage:
-    torch.empty(0, device=torch.device("npu", device))  # starts the device, as any factory does
-    data = native.adopt(sent, device).untyped_storage()
-    storage.convert_storage(data, *label)
-    setattr(data, _OWNER, sent)
-    return data
+def _receive(ticket: tuple[int, int, int], nbytes: int) -> torch.Tensor:
+    return native.receive_memory(ticket, nbytes)
+
+
+def _rebuild(
+    memory: torch.Tensor | None,
+    device: int,
+    format: Format,
+    shape: tuple[int, ...],
+    block: int,
+    itemsize: int,
+) -> torch.UntypedStorage:
+    # This starts the device, as any factory does.
+    received = torch.empty(0, dtype=torch.uint8, device=torch.device("npu", device))
+    if memory is not None:
+        received = native.adopt(memory, device)
+    if format in BASE_FORMATS:
+        native.label_storage(received, format, shape)
+    else:
+        native.impose_layout(received, layout_for(format, shape, itemsize, block))
+    return received.untyped_storage()

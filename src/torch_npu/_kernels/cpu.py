@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from torch_npu._build.cache import cached
+from torch_npu._build.cache import cached, cannot_load
 from torch_npu._build.compiler import NoCompiler, find_compiler, run_compiler
 from torch_npu._kernels.geometry import Nest
 from torch_npu._kernels.processor import processor
@@ -146,5 +146,9 @@ def _load_library(spec: Spec, target: str | None) -> int:
         code.write_bytes(object_code(spec, target))
         run_compiler("-shared", "-nostdlib", "-Wl,-z,defs", code, "-lc", "-o", library)
 
-    library = ctypes.CDLL(str(cached(spec.cache_name(target or _host()) + ".so", build)))
+    entry = cached(spec.cache_name(target or _host()) + ".so", build)
+    try:
+        library = ctypes.CDLL(str(entry))
+    except OSError as error:
+        raise cannot_load(entry, error) from error
     return ctypes.cast(library.kernel, ctypes.c_void_p).value or 0

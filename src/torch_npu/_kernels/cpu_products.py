@@ -1,6 +1,6 @@
 """A CPU kernel for the float32 product of two matrices, which may be given in half precision.
 
-Blocks of both are copied into panels on the stack, and each tile of the result is summed in
+Blocks of both are copied into each thread's panels, and each tile of the result is summed in
 registers. The order of every sum depends on the shared dimension alone, never on the threads.
 """
 
@@ -39,10 +39,15 @@ class _Panels(NamedTuple):
 
 class ProductLowering(TransposeLowering):
     def run_tasks(self, first: ir.Value, last: ir.Value) -> None:
+        with (
+            self.new_panels(_LEFT, _ROWS, TILE.rows, BLOCK.rows) as left,
+            self.new_panels(_RIGHT, _COLUMNS, TILE.columns, BLOCK.columns) as right,
+        ):
+            self.run_tiles(first, last, left, right)
+
+    def run_tiles(self, first: ir.Value, last: ir.Value, left: _Panels, right: _Panels) -> None:
         """Neighbouring tasks share a block of columns, which is copied once for all of them."""
         b, (rows, columns, depth), width = self.b, self.words.sizes, self.words.share
-        left = self.new_panels(_LEFT, _ROWS, TILE.rows, BLOCK.rows)
-        right = self.new_panels(_RIGHT, _COLUMNS, TILE.columns, BLOCK.columns)
         strips = b.udiv(b.add(rows, I64(TILE.rows - 1)), I64(TILE.rows))
         tiles_in_block = b.mul(strips, b.udiv(width, I64(TILE.columns)))
         position = self.variable(first)
@@ -123,9 +128,19 @@ class ProductLowering(TransposeLowering):
     def vector_at(self, floats: ir.Value, offset: ir.Value, lanes: int = _LANES) -> ir.Value:
         return self.b.bitcast(self.b.gep(floats, [offset]), ir.VectorType(F32, lanes).as_pointer())
 
-    def new_panels(self, port: int, dim: int, width: int, count: int) -> _Panels:
-        pitch = -(-width // _LANES) * _LANES
-        return _Panels(port, dim, width, pitch, self.floats(count // width * BLOCK.depth * pitch))
+    @contextlib.contextmanager
+    def new_panels(self, port: int, dim: int, width: int, count: int) -> Iterator[_Panels]:
+        """A thread's whole stack may be smaller than they are, so it is only the last resort."""
+        b, pitch = self.b, -(-width // _LANES) * _LANES
+        floats = count // width * BLOCK.depth * pitch
+        on_heap = self.call("aligned_alloc", F32.as_pointer(), I64(64), I64(4 * floats))
+        start = self.variable(on_heap)
+        with b.if_then(b.icmp_unsigned("==", on_heap, on_heap.type(None)), likely=False):
+            on_stack = b.alloca(F32, floats)
+            on_stack.align = 64
+            b.store(on_stack, start)
+        yield _Panels(port, dim, width, pitch, b.load(start))
+        self.call("free", ir.VoidType(), on_heap)
 
     def panel(self, panels: _Panels, line: ir.Value) -> ir.Value:
         index = self.b.udiv(line, I64(panels.width))

@@ -25,6 +25,7 @@ def apply() -> None:
     _let_lazy_modules_move()
     _export_through_dlpack()
     additions.apply()
+    _slice_storages()
     distributed.apply()
 
 
@@ -126,7 +127,10 @@ def _print_from_the_host() -> None:
 
 
 def _export_through_dlpack() -> None:
-    """`__dlpack_device__` knows no renamed device, and DLPack cannot describe blocked bytes."""
+    """`__dlpack_device__` knows no renamed device, and DLPack cannot describe blocked bytes.
+
+    An export holds only the tensor, whose memory a resize or `.data = ...` would free.
+    """
     device_of = torch.Tensor.__dlpack_device__
 
     @functools.wraps(device_of)
@@ -146,7 +150,7 @@ def _export_through_dlpack() -> None:
                         "Cast it to ND with npu_format_cast first, or export it with copy=True."
                     )
                 data = data.new_empty(data.shape).copy_(data)
-            return export(data, *args, **kwargs)
+            return export(native.anchor(data, booked=True) if is_npu else data, *args, **kwargs)
 
         return checked
 
@@ -154,3 +158,17 @@ def _export_through_dlpack() -> None:
     torch._C._to_dlpack_versioned = in_logical_order(torch._C._to_dlpack_versioned)
     legacy = in_logical_order(torch._C._to_dlpack)
     torch._C._to_dlpack = torch.to_dlpack = torch.utils.dlpack.to_dlpack = legacy
+
+
+def _slice_storages() -> None:
+    """A slice of a storage is a raw address in it. So that must be in logical order, and last."""
+    index = torch.UntypedStorage.__getitem__
+
+    @functools.wraps(index)
+    def getitem(self: torch.UntypedStorage, key: Any) -> Any:
+        if isinstance(key, slice) and self.device.type == "npu":
+            native.make_dense(probe := storage.whole(self, (0,), 1))
+            self = native.anchor(probe, booked=True).untyped_storage()
+        return index(self, key)
+
+    torch.UntypedStorage.__getitem__ = getitem  # type: ignore[method-assign, assignment]

@@ -18,6 +18,7 @@ from torch_npu._core import native
 from torch_npu._kernels import tasks
 from torch_npu._ops.npu.parallel.groups import GROUPS
 from torch_npu.distributed import _deferred as deferred
+from torch_npu.distributed._buffers import Anchors
 from torch_npu.distributed._collectives import Collectives
 from torch_npu.distributed._communicator import Communicator
 from torch_npu.distributed._messages import Message
@@ -136,15 +137,17 @@ class ProcessGroupHCCL(native.Backend):
     # The core calls the methods below.
 
     def _collective(self, name: str, is_async: bool, milliseconds: int, *args: Any) -> dist.Work:
+        anchors = Anchors()
         with _naming(name):
-            plan = getattr(self._collectives, name)(*args)
+            plan = getattr(self._collectives, name)(*map(anchors.replace, args))
+        results = anchors.originals(plan.results)
         if tasks.defers(args):
             start = functools.partial(self._collective, name, False, milliseconds)
-            return deferred.collective(name, start, args, plan.results)
+            return deferred.collective(name, start, args, results)
         if name == "barrier":
             deferred.catch_up()
         timeout = timedelta(milliseconds=milliseconds) if milliseconds > 0 else None
-        work = self._communicator.collective(name, plan, not is_async, timeout)
+        work = self._communicator.collective(name, plan, results, not is_async, timeout)
         if self._batch:
             self._batch[1].append(work)
         return work

@@ -5,12 +5,35 @@ Devices are named only to `torch.ops`, because `transfer_to_npu` rewrites "cuda"
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu._core import native
 from torch_npu._formats import storage
+
+
+class Anchors:
+    """A call works on the memory that its tensors had when it was made, as a card's kernel does.
+
+    The program may resize or replace that memory before the call runs.
+    """
+
+    def __init__(self) -> None:
+        self._originals: dict[int, Tensor] = {}
+
+    def replace(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [self.replace(item) for item in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        anchor = native.anchor(argument, booked=False)
+        self._originals[id(anchor)] = argument
+        return anchor
+
+    def originals(self, anchors: Sequence[Tensor]) -> list[Tensor]:
+        return [self._originals[id(anchor)] for anchor in anchors]
 
 
 def is_private(tensor: Tensor) -> bool:

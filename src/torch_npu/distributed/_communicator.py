@@ -54,7 +54,12 @@ class Communicator:
             raise dist.DistBackendError(self._complaint("connection", error)) from error
 
     def collective(
-        self, name: str, plan: Plan, may_block: bool, timeout: timedelta | None
+        self,
+        name: str,
+        plan: Plan,
+        results: Sequence[Tensor],
+        may_block: bool,
+        timeout: timedelta | None,
     ) -> native.Completion:
         self.issued += 1
         terms = plan.terms.encode(name) if self._store is not None else ""
@@ -67,7 +72,7 @@ class Communicator:
             plan.run(transport)
 
         part = _Part(self._collectives, [*plan.results, *plan.inputs], run)
-        return self._start(name, plan.results, [part], may_block)
+        return self._start(name, results, [part], may_block)
 
     def batch(self, messages: Sequence[Message], started: Sequence[dist.Work]) -> native.Completion:
         """One handle for these messages, and for collectives that have started already."""
@@ -96,14 +101,14 @@ class Communicator:
         if started or not parts:
             parts.append(_Part(self._collectives, gathered, join))
         name = ", ".join(map(str, messages)) or "coalesced collectives"
-        return self._start(name, [m.tensor for m in messages] + gathered, parts, False)
+        return self._start(name, [m.given for m in messages] + gathered, parts, False)
 
     def receive_from_anyone(self, message: Message) -> native.Completion:
         def run(transport: Transport) -> None:
             self.post.deliver(transport, [message])
             work._source = -1 if message.peer is None else message.peer
 
-        work = self._handle(name := str(message), [message.tensor])
+        work = self._handle(name := str(message), [message.given])
         self._launch(name, work, [_Part(self._routes[message.route], [message.tensor], run)], False)
         return work
 
@@ -146,9 +151,15 @@ class Communicator:
                     failures.append(self._complaint(name, error))
                     if not isinstance(error, agreement.Disagreement):
                         self._failure = self._failure or f"{name} failed earlier: {error}"
-                if next(finished) == len(parts):
-                    work._complete(failures[0] if failures else None)
+                except BaseException:  # from a signal's handler, with the call half done
+                    failures.append(self._complaint(name, InterruptedError("it was interrupted.")))
+                    self._failure = self._failure or f"{name} was interrupted."
+                    raise
+                finally:
+                    if next(finished) == len(parts):
+                        work._complete(failures[0] if failures else None)
 
+        native.watch_for_interrupts()
         for part in parts:
             stream = part.lane.after_current_stream(part.tensors)
             inline = may_block or not self.transport.blocks_host

@@ -40,8 +40,8 @@ def batch(
         if not only_sends:
             work.wait()
 
-    name, tensors = ", ".join(map(str, messages)), [message.tensor for message in messages]
-    received = [message.tensor for message in messages if not message.sending]
+    name, tensors = ", ".join(map(str, messages)), [message.given for message in messages]
+    received = [message.given for message in messages if not message.sending]
     tasks.launch(f"hccl {name}", exchange, tensors, received)
     return _finished(name, tensors)
 

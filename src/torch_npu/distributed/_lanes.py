@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch_npu import npu
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
+from torch_npu.distributed._waiting import GRACE_SECONDS, interrupted_since
 
 _LINGER_SECONDS = 1.0
 Job = Callable[[], None]
@@ -25,6 +27,7 @@ class Lane:
         self._changed = threading.Condition()
         self._runner: int | None = None  # the thread that is in a job
         self._has_worker = False
+        self._busy_since = 0.0
         self._streams: dict[torch.device, npu.Stream] = {}
 
     def submit(self, job: Job, may_block: bool) -> None:
@@ -34,6 +37,8 @@ class Lane:
             # A future's callback. It comes next on every rank, wherever the callback runs.
             return job()
         with self._changed:
+            if self._is_idle():
+                self._busy_since = time.monotonic()
             if not (may_block and self._is_idle()):
                 self._jobs.append(job)
                 if not self._has_worker:
@@ -46,7 +51,10 @@ class Lane:
         finally:
             self._release()
 
-    def drain(self, seconds: float | None = None) -> None:
+    def drain(self, seconds: float) -> None:
+        """A program that cleans up after Ctrl-C must not wait again for what it was waiting for."""
+        if interrupted_since(self._busy_since):
+            seconds = min(seconds, GRACE_SECONDS)
         if self._runner != threading.get_ident():
             with self._changed:
                 self._changed.wait_for(self._is_idle, seconds)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_npu._chips import rules
 from torch_npu._chips.quirks import Quirk
+from torch_npu._core import native
 from torch_npu.distributed import _agreement as agreement
 from torch_npu.distributed import _buffers as buffers
 from torch_npu.distributed import _limits as limits
@@ -21,7 +22,8 @@ from torch_npu.distributed._transport import Transport
 @dataclass
 class Message:
     sending: bool
-    tensor: Tensor
+    given: Tensor
+    tensor: Tensor  # its memory at the time of the call
     peer: int | None  # None until a message from any source has come
     tag: int
     terms: tuple[str, str] | None = None  # this rank's, and the store's key for the peer's
@@ -50,7 +52,8 @@ class Post:
             peer is not None or self._store is None,
             "With TORCH_DISTRIBUTED_DEBUG=DETAIL, the source must be given.",
         )
-        message = Message(sending, tensor, peer, 0 if Quirk.MESSAGES_HAVE_NO_TAGS.holds else tag)
+        tag = 0 if Quirk.MESSAGES_HAVE_NO_TAGS.holds else tag
+        message = Message(sending, tensor, native.anchor(tensor, booked=False), peer, tag)
         if peer is not None:
             limits.require_rank("peer", peer, self._size)
             if self._store is not None and peer != self._rank:

@@ -1,8 +1,9 @@
 """Chooses Gloo or NCCL, and gives both one small blocking interface over flat tensors."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
+from torch_npu.distributed._waiting import wait_for
 
 _c10d: Any = torch._C._distributed_c10d
 _HOST = torch.device("cpu")
@@ -78,20 +80,29 @@ class Transport:
         return self.device == _HOST
 
     def all_reduce(self, data: Tensor, op: Any) -> None:
-        self.backend.allreduce([data], self._options("Allreduce", reduceOp=op)).wait()
+        with _receiving(data) as data:
+            self._wait(self.backend.allreduce([data], self._options("Allreduce", reduceOp=op)))
 
     def reduce_scatter(self, output: Tensor, data: Tensor, op: Any) -> None:
+        if self.blocks_host:  # Gloo's own does just this, behind a wait that nothing can end
+            self.all_reduce(total := data.clone(), op)
+            output.copy_(total.chunk(self.backend.size())[self.backend.rank()])
+            return
         options = self._options("ReduceScatter", reduceOp=op)
         self.backend._reduce_scatter_base(output, data, options).wait()
 
     def broadcast(self, data: Tensor, root: int) -> None:
         if data.numel():
-            self.backend.broadcast([_bytes(data)], self._options("Broadcast", rootRank=root)).wait()
+            with _receiving(_bytes(data)) as data:
+                self._wait(
+                    self.backend.broadcast([data], self._options("Broadcast", rootRank=root))
+                )
 
     def all_gather(self, output: Tensor, data: Tensor) -> None:
         if data.numel():
             options = self._options("Allgather")
-            self.backend._allgather_base(_bytes(output), _bytes(data), options).wait()
+            with _receiving(_bytes(output)) as output:
+                self._wait(self.backend._allgather_base(output, _bytes(data), options))
 
     def all_to_all(
         self, output: Tensor, data: Tensor, received: Sequence[int], sent: Sequence[int]
@@ -99,26 +110,32 @@ class Transport:
         """`received` and `sent` count elements, by rank."""
         sizes = ([count * data.itemsize for count in counts] for counts in (received, sent))
         options = self._options("AllToAll")
-        self.backend.alltoall_base(_bytes(output), _bytes(data), *sizes, options).wait()
+        with _receiving(_bytes(output)) as output:
+            self._wait(self.backend.alltoall_base(output, _bytes(data), *sizes, options))
 
     def exchange(self, messages: Sequence[tuple[bool, Tensor, int, int]]) -> None:
         """Each message is (sending, data, peer, tag). They all start before any is awaited."""
         if not self.blocks_host:
             self.messenger._start_coalescing()
-        works = [
-            (self.messenger.send if sending else self.messenger.recv)([_bytes(data)], peer, tag)
-            for sending, data, peer, tag in messages
-        ]
-        if self.blocks_host:
-            for work in works:
-                work.wait(self.timeout)
-        else:
-            self.messenger._end_coalescing().wait()
+        with contextlib.ExitStack() as targets:
+            works = [
+                self.messenger.send([_bytes(data)], peer, tag)
+                if sending
+                else self.messenger.recv(
+                    [targets.enter_context(_receiving(_bytes(data)))], peer, tag
+                )
+                for sending, data, peer, tag in messages
+            ]
+            if self.blocks_host:
+                for work in works:
+                    self._wait_for_message(work)
+            else:
+                self.messenger._end_coalescing().wait()
 
     def receive_from_anyone(self, data: Tensor, tag: int) -> int:
         """Return the sender."""
-        work = self.messenger.recv_anysource([_bytes(data)], tag)
-        work.wait(self.timeout)
+        with _receiving(_bytes(data)) as data:
+            self._wait_for_message(work := self.messenger.recv_anysource([data], tag))
         return work._source_rank()
 
     def with_default_timeout(self, timeout: timedelta) -> "Transport":
@@ -130,12 +147,36 @@ class Transport:
         for backend in dict.fromkeys([self.backend, self.messenger]):
             backend.shutdown() if gently else backend.abort()
 
+    def _wait(self, work: Any) -> None:
+        wait_for(work, self.backend) if self.blocks_host else work.wait()
+
+    def _wait_for_message(self, work: Any) -> None:
+        """In one piece, because Gloo closes its connections when this wait runs out."""
+        if not native.finishes_within(work, self.timeout):
+            raise TimeoutError(f"the message did not pass within {self.timeout}.")
+
     def _options(self, kind: str, **fields: Any) -> Any:
         options = getattr(_c10d, f"{kind}Options")()
         options.timeout = self.timeout
         for name, value in fields.items():
             setattr(options, name, value)
         return options
+
+
+@contextlib.contextmanager
+def _receiving(data: Tensor) -> Iterator[Tensor]:
+    """Gloo receives through system calls, which fail on pages that are just then being shared."""
+    if not data.numel():
+        yield data
+    elif native.expose_to_system(data):
+        try:
+            yield data
+        finally:
+            native.end_exposure(data)
+    else:
+        staged = torch.frombuffer(bytearray(data.nbytes), dtype=data.dtype).copy_(data)
+        yield staged
+        data.copy_(staged)
 
 
 def _bytes(data: Tensor) -> Tensor:

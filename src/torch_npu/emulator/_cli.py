@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from torch_npu._build.cache import BuildError
 from torch_npu._chips.settings import settings
 from torch_npu._stand_ins import toolkit_folder
 from torch_npu.emulator import _housekeeping, _install
@@ -66,7 +67,7 @@ def main(arguments: list[str] | None = None) -> int:
             built = subprocess.run([sys.executable, "-m", "torch_npu.emulator._warm_up"])
             return 2 if built.returncode else 0
         return _housekeeping.info() if options.command == "info" else _housekeeping.clean()
-    except OSError as error:
+    except (OSError, BuildError) as error:
         print(f"npu-emulator: {printable(str(error))}", file=sys.stderr)
         return 2
 

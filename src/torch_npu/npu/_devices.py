@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_npu._chips.settings import settings
+from torch_npu.npu import _originals
 from torch_npu.npu._state import _lazy_init, device_count, visible_devices
 
 Device = torch.device | str | int | None
@@ -49,13 +50,13 @@ def _switch_to(index: int) -> None:
             f"Invalid device id: there is no npu:{index}, the device count is {device_count()}. "
             "NPU_EMULATOR_DEVICES and ASCEND_RT_VISIBLE_DEVICES set it."
         )
-    torch.accelerator.set_device_index(index)
+    _originals.set_device_index(index)
 
 
 def current_device() -> int:
     """The index of this thread's current device."""
     _lazy_init()
-    return torch.accelerator.current_device_index()
+    return _originals.current_device_index()
 
 
 def set_device(device: Device) -> None:
@@ -93,7 +94,7 @@ class device_of(device):
 def synchronize(device: Device = None) -> None:
     """Wait for all work on a device."""
     with _DeviceContext(device):
-        torch.accelerator.synchronize()
+        _originals.synchronize()
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,6 +9,7 @@ import torch
 
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
+from torch_npu.npu import _originals
 from torch_npu.npu._devices import Device, existing_index
 from torch_npu.npu._memory_summary import format_summary
 from torch_npu.npu._state import _lazy_call, _lazy_init, device_count, is_initialized
@@ -46,7 +47,7 @@ def memory_stats(device: Device = None) -> OrderedDict[str, Any]:
     """The keys of `torch.cuda.memory_stats`. It is empty until the runtime is initialised."""
     if not is_initialized():
         return OrderedDict()
-    return torch.accelerator.memory_stats(existing_index(device))
+    return _originals.memory_stats(existing_index(device))
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
@@ -77,11 +78,11 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(existing_index(device))
+    _originals.reset_peak_memory_stats(existing_index(device))
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_accumulated_memory_stats(existing_index(device))
+    _originals.reset_accumulated_memory_stats(existing_index(device))
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
@@ -100,7 +101,7 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 def empty_cache() -> None:
     """Give unused segments back to the devices, and cached blocks back to the host."""
     if is_initialized():
-        torch.accelerator.empty_cache()
+        _originals.empty_cache()
 
 
 def host_empty_cache() -> None:
@@ -110,8 +111,9 @@ def host_empty_cache() -> None:
 
 
 def ipc_collect() -> None:
-    """No process holds another's device memory here, so there is none to collect."""
+    """Release freed tensors that were kept until another process had received them."""
     _lazy_init()
+    native.collect_shared_memory()
 
 
 def get_allocator_backend() -> str:
@@ -156,7 +158,7 @@ def caching_allocator_alloc(
     size: int, device: Device = None, stream: torch.Stream | int | None = None
 ) -> int:
     """Allocate `size` bytes and return their address, for `caching_allocator_delete`."""
-    if not isinstance(stream, torch.Stream | int | None):
+    if not isinstance(stream, _originals.Stream | int | None):
         raise TypeError(f"Invalid type for stream: {type(stream).__name__}.")
     block = torch.empty(size, dtype=torch.uint8, device=f"npu:{existing_index(device)}")
     if size:

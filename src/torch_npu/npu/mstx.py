@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.autograd.profiler import record_function
+
+from torch_npu.npu import _originals
 
 __all__ = ["annotate", "mstx"]
 
@@ -95,6 +96,6 @@ def _problem(message: object, stream: object, domain: object) -> str:
     for name, text in ("message", message), ("domain", domain):
         if not (text and isinstance(text, str)):
             return f"mstx {name} {text!r}: it must be a string that is not empty"
-    if stream is not None and not isinstance(stream, torch.Stream):
+    if stream is not None and not isinstance(stream, _originals.Stream):
         return f"mstx stream {stream!r}: it must be an npu stream or None"
     return ""

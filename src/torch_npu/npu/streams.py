@@ -7,6 +7,7 @@ import torch
 
 from torch_npu._chips import rules
 from torch_npu._core import native
+from torch_npu.npu import _originals
 from torch_npu.npu._devices import Device, existing_index
 from torch_npu.npu._devices import device as _device_context
 from torch_npu.npu._state import device_count
@@ -80,7 +81,7 @@ class Event(torch.Event):
         event = super().__new__(
             cls, "npu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess
         )
-        event._timer = torch.Event("npu", enable_timing=enable_timing)
+        event._timer = _originals.Event("npu", enable_timing=enable_timing)
         return event
 
     @property
@@ -158,13 +159,13 @@ def _can_exist(stream_id: int, device_index: int, device_type: int) -> bool:
 
 
 def _checked(stream: object) -> torch.Stream:
-    if not isinstance(stream, torch.Stream) or stream.device.type != "npu":
+    if not isinstance(stream, _originals.Stream) or stream.device.type != "npu":
         raise TypeError(f"Expected an npu stream, but got {stream!r}.")
     return stream
 
 
 def _same_stream(stream: torch.Stream, cls: type = Stream, stream_id: int | None = None) -> Any:
-    return torch.Stream.__new__(
+    return _originals.Stream.__new__(
         cls,
         stream_id=stream.stream_id if stream_id is None else stream_id,
         device_index=stream.device_index,
@@ -174,7 +175,7 @@ def _same_stream(stream: torch.Stream, cls: type = Stream, stream_id: int | None
 
 def current_stream(device: Device = None) -> Stream:
     index = existing_index(None if device == -1 else device)
-    return _same_stream(torch.accelerator.current_stream(index))
+    return _same_stream(_originals.current_stream(index))
 
 
 def default_stream(device: Device = None) -> Stream:
@@ -184,7 +185,7 @@ def default_stream(device: Device = None) -> Stream:
 def set_stream(stream: torch.Stream | None) -> None:
     """Make `stream`, and its device, current for this thread."""
     if stream is not None:
-        torch.accelerator.set_stream(_checked(stream))
+        _originals.set_stream(_checked(stream))
 
 
 class StreamContext:

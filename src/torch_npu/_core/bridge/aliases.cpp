@@ -40,12 +40,6 @@ at::Tensor new_spare() {
 
 }  // namespace
 
-at::DataPtr share(const c10::Storage& owner, c10::Device device) {
-  return {const_cast<void*>(owner.data()), c10::Storage(owner).unsafeReleaseStorageImpl(),
-          [](void* impl) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(impl)); },
-          device};
-}
-
 bool is_plain(const at::Tensor& tensor) {
   constexpr auto kUnusual = kValueKeys | DispatchKeySet(DispatchKey::Quantized);
   return on_npu(tensor) && !tensor.key_set().has_any(kUnusual) && !is_compound(tensor) &&

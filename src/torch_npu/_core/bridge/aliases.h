@@ -7,8 +7,6 @@
 
 namespace npu {
 
-// The same bytes on another device, keeping their owner alive.
-at::DataPtr share(const c10::Storage& owner, c10::Device device);
 // Whether it is an npu tensor whose values are just its bytes, by its strides.
 bool is_plain(const at::Tensor& tensor);
 // A dense tensor like `model`, on another storage.

@@ -23,6 +23,7 @@
 #include "bridge/aliases.h"
 #include "bridge/recorder.h"
 #include "runtime/guard.h"
+#include "runtime/pool.h"
 #include "runtime/chip.h"
 
 namespace npu {
@@ -166,6 +167,7 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::
     dtype = at::kFloat;
   }
   format = requested(self, format, "Only contiguous_format or preserve_format is supported.");
+  if (device && device->is_cpu()) require_host_memory(self.numel() * c10::elementSize(dtype.value_or(self.scalar_type())));
   return at::native::_to_copy(self, dtype, layout, device, pinned, non_blocking, format);
 }
 

@@ -7,6 +7,8 @@ namespace npu {
 
 void bind_graphs(py::module_& m);
 void bind_observer(py::module_& m);
+void bind_memory(pybind11::module_& m);
+void bind_waiting(pybind11::module_& m);
 void bind_process_group(py::module_& m);
 
 }  // namespace npu

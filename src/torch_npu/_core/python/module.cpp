@@ -253,7 +253,7 @@ void bind_runtime(py::module_& m) {
   m.def("install", [](bool cuda_engine, size_t memory) {
     engine.type = cuda_engine ? c10::kCUDA : c10::kCPU;
     set_capacity(memory);
-    if (engine.is_cpu()) install_pool();
+    install_pool(/*serves_engine=*/engine.is_cpu());
     install_allocator();
     install_guard();
     install_hooks();
@@ -292,9 +292,11 @@ PYBIND11_MODULE(native, m) {
   });
   npu::bind_runtime(m);
   npu::bind_storage(m);
+  npu::bind_memory(m);
   npu::bind_chip(m);
   npu::bind_operators(m);
   npu::bind_graphs(m);
+  npu::bind_waiting(m);
   npu::bind_process_group(m);
   npu::bind_observer(m);
 }

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "python/bindings.h"
+#include "python/waiting.h"
 
 namespace npu {
 namespace {
@@ -30,16 +31,22 @@ class Completion final : public c10d::Work {
     }
     py::gil_scoped_release unlocked;
     finish(error);
+    if (future_state_.exchange(kCompleted) == kHandedOut) --pending_futures;
     error ? future_->setError(error) : future_->markCompleted(results_);
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
+    constexpr std::chrono::milliseconds kBetweenSignals(100);
     std::unique_lock lock(mutex_);
-    auto done = [&] { return completed_; };
-    if (timeout == kNoTimeout) {
-      cv_.wait(lock, done);
-    } else if (!cv_.wait_for(lock, timeout, done)) {
-      throw backend_error(c10::str(name_, " did not finish within ", timeout.count(), " ms."));
+    for (auto left = timeout == kNoTimeout ? timeout.max() : timeout;
+         !cv_.wait_for(lock, std::min(left, kBetweenSignals), [&] { return completed_; });) {
+      if (left <= kBetweenSignals) {
+        throw backend_error(c10::str(name_, " did not finish within ", timeout.count(), " ms."));
+      }
+      left -= kBetweenSignals;
+      lock.unlock();
+      run_signal_handlers();
+      lock.lock();
     }
     if (exception_) std::rethrow_exception(exception_);
     lock.unlock();
@@ -58,7 +65,11 @@ class Completion final : public c10d::Work {
   void blockCurrentStream() override { wait(kNoTimeout); }
   int sourceRank() const override { return source < 0 ? Work::sourceRank() : source; }
   std::vector<at::Tensor> result() override { return results_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto unseen = kUnseen;
+    if (future_state_.compare_exchange_strong(unseen, kHandedOut)) ++pending_futures;
+    return future_;
+  }
 
   int source = -1;
 
@@ -67,6 +78,9 @@ class Completion final : public c10d::Work {
     return {{__func__, __FILE__, __LINE__}, message};
   }
 
+  enum FutureState { kUnseen, kHandedOut, kCompleted };
+
+  std::atomic<FutureState> future_state_ = kUnseen;
   const std::string name_;
   const std::vector<at::Tensor> results_;
   const c10::intrusive_ptr<c10::ivalue::Future> future_;

@@ -12,20 +12,27 @@ namespace {
 // That one has no Block, so its layout is found by address.
 struct PrivateBlocks {
   std::mutex mutex;
-  std::unordered_map<const void*, const Block*> by_address;
+  std::unordered_multimap<const void*, const Block*> by_address;  // one may be received twice
 };
 
 PrivateBlocks& private_blocks = *new PrivateBlocks;
 
-void delete_block(void* context) {
+void drop_user(void* context) {
   auto* block = static_cast<Block*>(context);
+  if (--block->users) return;
   if (block->layout) {
     std::lock_guard lock(private_blocks.mutex);
-    auto entry = private_blocks.by_address.find(block->memory.get());
-    if (entry != private_blocks.by_address.end() && entry->second == block) private_blocks.by_address.erase(entry);
+    auto [entry, end] = private_blocks.by_address.equal_range(block->memory.get());
+    while (entry != end && entry->second != block) ++entry;
+    if (entry != end) private_blocks.by_address.erase(entry);
   }
-  if (block->booked) refund(block->device, block->nbytes);
   delete block;
+}
+
+void drop_owner(void* context) {
+  auto* block = static_cast<Block*>(context);
+  if (!--block->owners && block->booked) refund(block->device, block->nbytes);
+  drop_user(block);
 }
 
 at::DataPtr allocate_on(size_t nbytes, c10::DeviceIndex device) {
@@ -97,7 +104,7 @@ at::DataPtr adopt_memory(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex d
   const bool booked = !graphs::launch_mode.unbooked;
   if (booked) charge(device, nbytes);
   void* data = memory.get();
-  return {data, new Block{std::move(memory), device, nbytes, booked}, &delete_block, {kNPU, device}};
+  return {data, new Block{std::move(memory), device, nbytes, booked}, &drop_owner, {kNPU, device}};
 }
 
 c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device) {
@@ -106,7 +113,6 @@ c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device) {
 
 c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device, Lanes lanes) {
   auto storage = new_storage(layout->physical_numel * layout->itemsize, device);
-  storage.set_nbytes(layout->numel() * layout->itemsize);
   auto* block = block_of(storage.data_ptr());
   EngineScope scope(device);
   auto zero = [&, size = layout->itemsize](const Layout::Region& region) {
@@ -116,12 +122,20 @@ c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex 
   };
   if (layout->padded_rows) zero(*layout->padded_rows);
   if (layout->last_blocks && lanes == kZeroLanes) zero(*layout->last_blocks);
+  impose_layout(storage, std::move(layout));
+  return storage;
+}
+
+void impose_layout(const c10::Storage& storage, std::shared_ptr<const Layout> layout) {
+  auto* block = block_of(storage.data_ptr());
+  TORCH_CHECK(block && !block->layout && block->nbytes == size_t(layout->physical_numel * layout->itemsize),
+              "This storage cannot take the private format ", layout->format, ".");
+  storage.set_nbytes(layout->numel() * layout->itemsize);
   block->format = layout->format;
   block->shape = layout->sizes;
   block->layout = std::move(layout);
   std::lock_guard lock(private_blocks.mutex);
-  if (block->nbytes) private_blocks.by_address[block->memory.get()] = block;
-  return storage;
+  if (block->nbytes) private_blocks.by_address.emplace(block->memory.get(), block);
 }
 
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
@@ -151,7 +165,30 @@ void make_dense(const c10::Storage& storage) {
   storage.set_data_ptr_noswap(std::move(data));
 }
 
-Block* block_of(const at::DataPtr& data) { return data.cast_context<Block>(&delete_block); }
+at::DataPtr share(const c10::Storage& owner, c10::Device device) {
+  auto* data = const_cast<void*>(owner.data());
+  if (auto* block = block_of(owner.data_ptr())) {
+    ++block->users;
+    return {data, block, &drop_user, device};
+  }
+  return {data, c10::Storage(owner).unsafeReleaseStorageImpl(),
+          [](void* impl) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(impl)); },
+          device};
+}
+
+at::DataPtr share_booked(const c10::Storage& owner) {
+  auto* block = owner.data_ptr().cast_context<Block>(&drop_owner);
+  if (!block) return share(owner, owner.device());
+  ++block->owners;
+  ++block->users;
+  return {const_cast<void*>(owner.data()), block, &drop_owner, owner.device()};
+}
+
+Block* block_of(const at::DataPtr& data) {
+  auto deleter = data.get_deleter();
+  bool ours = deleter == &drop_owner || (deleter == &drop_user && data.device().is_privateuseone());
+  return ours ? static_cast<Block*>(data.get_context()) : nullptr;
+}
 
 const std::shared_ptr<const Layout>& layout_of(const c10::Storage& storage) {
   static constinit std::shared_ptr<const Layout> none;

@@ -11,7 +11,8 @@ enum Format { kUnlabelled = -1, kNCHW = 0, kND = 2, kNCDHW = 30 };
 
 inline int default_format(size_t rank) { return rank == 4 ? kNCHW : rank == 5 ? kNCDHW : kND; }
 
-// The context of every DataPtr that the npu allocator gives out.
+// The context of every DataPtr that the npu allocator gives out. Its memory never moves: a storage
+// that is resized takes a new block, and the old one lasts while anything else uses it.
 struct Block {
   at::DataPtr memory;
   c10::DeviceIndex device;
@@ -21,6 +22,8 @@ struct Block {
   at::DimVector shape = {};                   // of the tensor that the storage was made for
   std::shared_ptr<const Layout> layout = {};  // set for private formats only
   Notes notes = {};
+  std::atomic<int> owners = 1;  // keep it booked on the device
+  std::atomic<int> users = 1;   // keep its memory; every owner is one
 
   void label(at::IntArrayRef sizes) {
     format = default_format(sizes.size());
@@ -37,9 +40,17 @@ c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device);
 // The padding is zero, except that a caller may take over the unused lanes of the last blocks.
 enum Lanes { kZeroLanes, kCallerFillsLanes };
 c10::Storage new_storage(std::shared_ptr<const Layout> layout, c10::DeviceIndex device, Lanes lanes);
+// Declares that a new storage's bytes are in a private format.
+void impose_layout(const c10::Storage& storage, std::shared_ptr<const Layout> layout);
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 // Rewrites a private storage in logical order.
 void make_dense(const c10::Storage& storage);
+
+// The storage's bytes as seen from any device. They stay valid whatever becomes of the storage, but
+// count as free on the npu once it lets go of them.
+at::DataPtr share(const c10::Storage& owner, c10::Device device);
+// The same on the storage's own device, where they stay booked.
+at::DataPtr share_booked(const c10::Storage& owner);
 
 // Null for memory that came from elsewhere.
 Block* block_of(const at::DataPtr& data);

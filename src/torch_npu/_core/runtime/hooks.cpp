@@ -11,6 +11,7 @@
 #include "runtime/allocator.h"
 #include "runtime/generator.h"
 #include "runtime/guard.h"
+#include "runtime/pool.h"
 
 namespace npu {
 namespace {
@@ -24,7 +25,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   at::DataPtr allocate(size_t nbytes) override {
-    nbytes = std::max<size_t>(nbytes, 1);
+    require_host_memory(nbytes = std::max<size_t>(nbytes, 1));
     auto* data = static_cast<char*>(c10::alloc_cpu(nbytes));
     std::lock_guard lock(mutex_);
     start_by_end_[data + nbytes] = data;

@@ -34,8 +34,7 @@ void charge(c10::DeviceIndex device, size_t nbytes, bool apart = false);
 // Keeps more, or less, of the segments for blocks like `nbytes` from ordinary use.
 void set_aside(c10::DeviceIndex device, size_t nbytes, int64_t change);
 void refund(c10::DeviceIndex device, size_t nbytes);
-// Refuses a request that even an empty device could not hold. An engine's scratch space is not the
-// chip's, so it meets no other limit.
+// Refuses a request that even an empty device could not hold.
 void check_capacity(c10::DeviceIndex device, size_t nbytes);
 [[noreturn]] void throw_out_of_memory(c10::DeviceIndex device, size_t nbytes, bool host);
 

@@ -1,6 +1,8 @@
 """Matrix products and convolutions on our own kernels, against float64."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -120,3 +122,16 @@ def test_other_convolutions_are_left_to_aten():
 def test_the_thread_count_changes_no_bit():
     a, b = torch.randn(211, 601).npu(), torch.randn(307, 601).npu()
     assert_same_bits_on_any_threads(lambda: (a @ b.T, a[:1].half() @ b.half().T))
+
+
+def test_threads_with_small_stacks_multiply_side_by_side():
+    a, b = torch.randn(4, 200, 300), torch.randn(300, 310)
+    lefts, right = a.npu(), b.npu()
+    lefts[0] @ right  # compiling needs more stack than running
+    usual = threading.stack_size(128 << 10)
+    try:
+        with on_our_kernels("mm"), ThreadPoolExecutor(4) as pool:
+            products = list(pool.map(right.__rmatmul__, lefts))
+    finally:
+        threading.stack_size(usual)
+    assert_close(torch.stack(products), a.double() @ b.double(), terms=300)
