@@ -6,7 +6,7 @@ from torch_npu._chips.settings import settings
 
 
 class Quirk(enum.Enum):
-    """Each value is the evidence: a file of Ascend/pytorch or Ascend/op-plugin."""
+    """Each value is the evidence: a file of Ascend/pytorch, Ascend/op-plugin or PyTorch."""
 
     DOUBLE_GIVES_FLOAT = "ToKernelNpu.cpp casts to float32 when it is asked for float64"
     IGNORES_CHANNELS_LAST = "TensorFactories.cpp makes no tensor in a channels-last memory format"
@@ -15,6 +15,7 @@ class Quirk(enum.Enum):
     MESSAGES_HAVE_NO_TAGS = "ProcessGroupHCCL.cpp does not pass on the tag of a send or a recv"
     IOU_IN_FLOAT16 = "IouKernelNpu.cpp casts float32 boxes to float16, and the result back"
     THRESHOLD_GRADIENT_KEEPS_DTYPE = "op_plugin_functions.yaml gives it the dtype of self"
+    SOME_GRADIENTS_SYNCHRONISE = "PyTorch's FunctionsManual.cpp calls item for max and prod"
 
     @property
     def holds(self) -> bool:

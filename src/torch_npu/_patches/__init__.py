@@ -1,13 +1,17 @@
 """Every patch to PyTorch's private parts. Each has its reason here and a test in test_patches."""
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_npu._chips.quirks import Quirk
 from torch_npu._core import native
 from torch_npu._formats import storage
 from torch_npu._patches import additions, distributed
+from torch_npu.npu import is_current_stream_capturing
 from torch_npu.utils._module import cast_weight
 
 _ONE_ACCELERATOR = (
@@ -45,7 +49,7 @@ def _run_backward_on_the_calling_thread() -> None:
             start_threads()
             outer = native.suspend_kernels(torch._C._are_functorch_transforms_active())
             try:
-                with torch.autograd.set_multithreading_enabled(False):
+                with torch.autograd.set_multithreading_enabled(False), _capturable_gradients():
                     return super().run_backward(tensors, *args, **kwargs)
             except RuntimeError as error:
                 if "cuda" in _leaf_devices(tensors):
@@ -55,6 +59,17 @@ def _run_backward_on_the_calling_thread() -> None:
                 native.suspend_kernels(outer)
 
     torch.autograd.Variable._execution_engine = CallingThreadEngine()
+
+
+class _Onlooker(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **kwargs or {})
+
+
+def _capturable_gradients() -> contextlib.AbstractContextManager[Any]:
+    """Under any dispatch mode, PyTorch takes formulas that never read a value on the host."""
+    wanted = is_current_stream_capturing() and not Quirk.SOME_GRADIENTS_SYNCHRONISE.holds
+    return _Onlooker() if wanted else contextlib.nullcontext()
 
 
 def _leaf_devices(roots: Any) -> set[str]:

@@ -325,3 +325,20 @@ def test_a_replay_can_itself_be_captured():
     outer, tenfold = capture(lambda: inner.replay() or x * 10)
     outer.replay()
     assert x.tolist() == [1, 1] and tenfold.tolist() == [10, 10]
+
+
+@pytest.mark.parametrize("function", [torch.max, torch.prod, lambda x: x.cumprod(0).sum()])
+def test_a_gradient_that_reads_a_value_is_captured_only_on_generic(function):
+    x = torch.ones(3, device="npu", requires_grad=True)
+
+    def gradient(x=x):
+        return torch.autograd.grad(function(x), x)[0]
+
+    with pytest.raises(RuntimeError, match="captur"):
+        capture(gradient)
+    with chips.chip("generic"):
+        graph, found = capture(gradient)
+        values = torch.tensor([2.0, 0.0, 3.0], dtype=torch.float64, requires_grad=True)
+        x.detach().copy_(values.detach().float())
+        graph.replay()
+    assert_close(found, gradient(values))
