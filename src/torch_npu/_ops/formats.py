@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torch_npu._chips import rules
 from torch_npu._chips.catalogue import A2_A3
@@ -17,7 +18,7 @@ _OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
 _NZ_BLOCK_FOR_DTYPE = {0: 8, 1: 16, 2: 32, 3: 8, 4: 32, 27: 16}
 
 
-def get_npu_format(tensor: torch.Tensor) -> Format:
+def get_npu_format(tensor: Tensor) -> Format:
     """The format of a tensor's storage, which all of its views share.
 
         get_npu_format(npu_format_cast(matrix, 29)) == Format.FRACTAL_NZ
@@ -35,7 +36,7 @@ def get_npu_format(tensor: torch.Tensor) -> Format:
     return Format(torch.ops.npu.get_npu_format(tensor))
 
 
-def get_storage_size(tensor: torch.Tensor) -> int:
+def get_storage_size(tensor: Tensor) -> int:
     """The number of elements in a tensor's whole storage, padding included.
 
         size = the storage's bytes // tensor.itemsize
@@ -54,12 +55,12 @@ def get_storage_size(tensor: torch.Tensor) -> int:
 
 
 def npu_format_cast(
-    self: torch.Tensor,
-    acl_format: int | torch.Tensor,
+    self: Tensor,
+    acl_format: int | Tensor,
     *,
     customize_dtype: int | None = None,
     input_dtype: int | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """The same values in another storage format. Gradients pass through.
 
         y[...] == self[...], with the storage of y laid out as acl_format says
@@ -84,12 +85,12 @@ def npu_format_cast(
 
 
 def npu_format_cast_(
-    self: torch.Tensor,
-    src: int | torch.Tensor,
+    self: Tensor,
+    src: int | Tensor,
     *,
     customize_dtype: int | None = None,
     input_dtype: int | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Change a tensor's storage format in place. Given a tensor, copy its values in instead.
 
         self.set_(npu_format_cast(self, src))    for a format
@@ -116,7 +117,7 @@ def npu_format_cast_(
     )
 
 
-def empty_with_format(*args: Any, **kwargs: Any) -> torch.Tensor:
+def empty_with_format(*args: Any, **kwargs: Any) -> Tensor:
     """An uninitialised tensor in a storage format.
 
         npu_format_cast(torch.empty(size, dtype=dtype, device=device), acl_format)
@@ -152,22 +153,19 @@ def _nz_block(customize_dtype: int | None, input_dtype: int | None) -> int | Non
 
 
 def _cast(
-    self: torch.Tensor,
-    format: int,
-    customize_dtype: int | None = None,
-    input_dtype: int | None = None,
-) -> torch.Tensor:
+    self: Tensor, format: int, customize_dtype: int | None = None, input_dtype: int | None = None
+) -> Tensor:
     target, block = known_format(format), _nz_block(customize_dtype, input_dtype)
     if block and storage.describe(self).format != target:
         rules.limit_chips(A2_A3, "npu_format_cast's customize_dtype")
     return storage.cast(self, target, block)
 
 
-def _cast_like(self: torch.Tensor, model: torch.Tensor, **options: int | None) -> torch.Tensor:
+def _cast_like(self: Tensor, model: Tensor, **options: int | None) -> Tensor:
     return npu_format_cast(self, get_npu_format(model), **options)
 
 
-def _cast_in_place(self: torch.Tensor, format: int, **options: int | None) -> torch.Tensor:
+def _cast_in_place(self: Tensor, format: int, **options: int | None) -> Tensor:
     if native.predates_capture(self):
         result = _cast_outside_graph(self, format, options)
     else:
@@ -180,9 +178,7 @@ def _cast_in_place(self: torch.Tensor, format: int, **options: int | None) -> to
     return self
 
 
-def _cast_outside_graph(
-    self: torch.Tensor, format: int, options: dict[str, int | None]
-) -> torch.Tensor:
+def _cast_outside_graph(self: Tensor, format: int, options: dict[str, int | None]) -> Tensor:
     """The program will write to the new storage, so a replay must not refill that from the old."""
     with tasks.directly():
         result = _cast(self, format, **options)
@@ -194,7 +190,7 @@ def _cast_outside_graph(
     return result
 
 
-def _copy_values(self: torch.Tensor, source: torch.Tensor, **options: int | None) -> torch.Tensor:
+def _copy_values(self: Tensor, source: Tensor, **options: int | None) -> Tensor:
     if any(value is not None for value in options.values()):
         raise NotImplementedError("npu_format_cast_ from a tensor takes no dtype options.")
     if self.device.type != "npu" or (self.device, self.shape) != (source.device, source.shape):
@@ -209,7 +205,7 @@ class _CastFunction(torch.autograd.Function):
     """A cast changes no value, so gradients and tangents pass through."""
 
     @staticmethod
-    def forward(tensor: torch.Tensor, format: int, options: dict[str, Any]) -> torch.Tensor:
+    def forward(tensor: Tensor, format: int, options: dict[str, Any]) -> Tensor:
         return _cast_below_autograd(tensor, format, options)
 
     @staticmethod
@@ -217,21 +213,21 @@ class _CastFunction(torch.autograd.Function):
         pass
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         return grads[0], None, None
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: torch.Tensor) -> torch.Tensor:
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         return tangents[0].clone()
 
 
-def _cast_below_autograd(self: torch.Tensor, format: int, options: dict[str, Any]) -> torch.Tensor:
+def _cast_below_autograd(self: Tensor, format: int, options: dict[str, Any]) -> Tensor:
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.npu.npu_format_cast.default(self, format, **options)
 
 
-def _cast_with_gradient(self: torch.Tensor, format: int, **options: int | None) -> torch.Tensor:
-    if type(self) in (torch.Tensor, torch.nn.Parameter) and not storage.converts(
+def _cast_with_gradient(self: Tensor, format: int, **options: int | None) -> Tensor:
+    if type(self) in (Tensor, torch.nn.Parameter) and not storage.converts(
         self, known_format(format), _nz_block(options.get("customize_dtype"), None)
     ):
         return _cast_below_autograd(self, format, options)
@@ -246,7 +242,7 @@ def _empty(
     pin_memory: bool | None = None,
     acl_format: int = Format.ND,
     base_addr_aligned_kb: int | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     if device is None or device.type != "npu":
         raise RuntimeError(f"empty_with_format: expected an npu device, but got {device}.")
     if pin_memory or layout not in (None, torch.strided):

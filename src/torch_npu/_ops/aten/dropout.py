@@ -1,14 +1,13 @@
 """Dropout. The CPU's kernel takes no generator, and would draw from the CPU's own."""
 
 import torch
+from torch import Tensor
 
 from torch_npu._chips.settings import settings
 from torch_npu._ops.library import DEVICE_KEY, aten
 
 
-def _native_dropout(
-    x: torch.Tensor, p: float, train: bool | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     keep = torch.empty(x.shape, dtype=torch.bool, device=x.device)
     if train is False:
         return x.clone(), keep.fill_(True)

@@ -12,14 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_npu._chips.settings import settings
+from torch_npu._ops import bridge
 from torch_npu._ops.aten.kernels import aten_operator
-from torch_npu._ops.bridge import (
-    bridge_at,
-    engine_operators,
-    family,
-    operators_with_kernel,
-    replace,
-)
 from torch_npu._ops.library import DEVICE_KEY, PYTHON_KERNEL_KEY, aten
 
 _FAMILIES = """
@@ -51,9 +45,11 @@ def register() -> None:
     if settings().engine == "cpu":
         return
     families = set(_FAMILIES.split())
-    for name in engine_operators():
-        if family(name) in families:
-            replace(name, functools.partial(_call_on_host, name))
-    for name in operators_with_kernel("SparseCsrCPU") - operators_with_kernel("SparseCsrCUDA"):
+    for name in bridge.engine_operators():
+        if bridge.family(name) in families:
+            bridge.replace(name, functools.partial(_call_on_host, name))
+    for name in bridge.operators_with_kernel("SparseCsrCPU") - bridge.operators_with_kernel(
+        "SparseCsrCUDA"
+    ):
         aten.impl(name, functools.partial(_call_on_host, name), PYTHON_KERNEL_KEY)
-        bridge_at(f"SparseCsr{DEVICE_KEY}", name, python_kernel=True, absent_on_chip=True)
+        bridge.bridge_at(f"SparseCsr{DEVICE_KEY}", name, python_kernel=True, absent_on_chip=True)

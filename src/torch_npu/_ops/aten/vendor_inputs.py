@@ -13,17 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from torch_npu._chips.settings import settings
 from torch_npu._kernels import tasks
+from torch_npu._ops import bridge
 from torch_npu._ops.aten.kernels import HALF_TYPES, aten_operator, widen, with_out
-from torch_npu._ops.bridge import (
-    WIDENS,
-    engine_operators,
-    family,
-    replace,
-    retry,
-    route,
-    route_families,
-    supply,
-)
 from torch_npu._ops.chip import refuse_mixed_devices
 from torch_npu._ops.define import checks
 from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY, aten
@@ -32,18 +23,10 @@ _MIXED_DEVICES_KEY = "PrivateUse3"  # otherwise unused
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The position of the indices or targets that may be int32.
 _INT32_POSITIONS = {
-    "index_copy": 2,
-    "index_fill": 2,
-    "multi_margin_loss": 1,
-    "multi_margin_loss_backward": 2,
-    "multilabel_margin_loss_backward": 2,
-    "multilabel_margin_loss_forward": 1,
-    "nll_loss2d_backward": 2,
-    "nll_loss2d_forward": 1,
-    "nll_loss_backward": 2,
-    "nll_loss_forward": 1,
-    "put": 1,
-    "take": 1,
+    1: """multi_margin_loss multilabel_margin_loss_forward nll_loss2d_forward nll_loss_forward put
+        take""",
+    2: """index_copy index_fill multi_margin_loss_backward multilabel_margin_loss_backward
+        nll_loss2d_backward nll_loss_backward""",
 }
 
 
@@ -150,26 +133,29 @@ def _pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Ten
 
 
 def register() -> None:
-    for name in engine_operators():
-        if position := _INT32_POSITIONS.get(family(name)):
-            retry(name, _with_long_at(name, position))
+    positions = {name: at for at, names in _INT32_POSITIONS.items() for name in names.split()}
+    for name in bridge.engine_operators():
+        if position := positions.get(bridge.family(name)):
+            bridge.retry(name, _with_long_at(name, position))
     hardsigmoid = _on_integers(torch.nn.functional.hardsigmoid)
     for name, kernel in [("hardsigmoid", hardsigmoid), ("renorm", _renorm)]:
-        retry(name, kernel)
-        retry(f"{name}_", _in_place(kernel))
-        retry(f"{name}.out", with_out(kernel))
-    retry("histc", _on_integers(torch.histc))
-    retry("histc.out", with_out(_on_integers(torch.histc)))
+        bridge.retry(name, kernel)
+        bridge.retry(f"{name}_", _in_place(kernel))
+        bridge.retry(f"{name}.out", with_out(kernel))
+    bridge.retry("histc", _on_integers(torch.histc))
+    bridge.retry("histc.out", with_out(_on_integers(torch.histc)))
 
     for key in (AUTOGRAD_KEY, DEVICE_KEY):
         aten.impl("one_hot", _one_hot, key)
         aten.impl("lstm_cell", _lstm_cell, key)
     aten.impl("_index_put_impl_", _index_put_across_devices, _MIXED_DEVICES_KEY)
-    route("_index_put_impl_", mixed_devices=_MIXED_DEVICES_KEY)
-    supply("_nnpack_spatial_convolution", _nnpack_convolution)
+    bridge.route("_index_put_impl_", mixed_devices=_MIXED_DEVICES_KEY)
+    bridge.supply("_nnpack_spatial_convolution", _nnpack_convolution)
 
-    route_families("linalg_inv_ex _add_relu _cdist_backward _pdist_backward", **WIDENS)
-    replace("_cdist_backward", _cdist_backward)
-    replace("_pdist_backward", _pdist_backward)
+    bridge.route_families(
+        "linalg_inv_ex _add_relu _cdist_backward _pdist_backward", **bridge.WIDENS
+    )
+    bridge.replace("_cdist_backward", _cdist_backward)
+    bridge.replace("_pdist_backward", _pdist_backward)
     if settings().engine == "cpu":
-        replace("native_batch_norm", _batch_norm)
+        bridge.replace("native_batch_norm", _batch_norm)

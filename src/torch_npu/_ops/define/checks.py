@@ -54,6 +54,18 @@ def require_shape(name: str, tensor: Tensor | None, *shapes: Sequence[int | None
     refuse(f"{name} has shape {tuple(tensor.shape)}, but it must be {allowed}.")
 
 
+def require_shapes(*shapes: Sequence[int | None], **tensors: Tensor | None) -> None:
+    """`require_shape` for each, as in `require_shapes((n,), gamma=gamma, beta=beta)`."""
+    for name, tensor in tensors.items():
+        require_shape(name, tensor, *shapes)
+
+
+def require_divides(name: str, value: int, total: int, what: str) -> None:
+    """`what` describes the total, as in "the {} channels"."""
+    if value <= 0 or total % value:
+        refuse(f"{name} is {value}, but it must divide {what.format(total)}.")
+
+
 def require_broadcast(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
     """The tensor can be expanded to the shape."""
     if tensor is None:

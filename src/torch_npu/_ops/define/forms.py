@@ -33,6 +33,12 @@ class Out(Form):
         self.own, self._resizes = names, resizes
         self.note = f"writes the results into {', '.join(names)}"
 
+    def declared(self, inputs: str) -> str:
+        """The signature that starts with `inputs`, and has a keyword for each target."""
+        kinds = [f"Tensor({letter}!)" for letter in "abcdef"[: len(self.own)]]
+        targets = ", ".join(map(" ".join, zip(kinds, self.own, strict=True)))
+        return f"{inputs}, {'' if '*' in inputs else '*, '}{targets}) -> ({', '.join(kinds)})"
+
     def __call__(self, run: Run, arguments: Arguments) -> Any:
         targets: dict[str, Tensor] = {}
         for name in self.own:
@@ -49,6 +55,9 @@ class Out(Form):
             if result is not None:
                 (_refill if self._resizes else fill)(name, target, result)
         return arguments[self.own[0]] if len(targets) == 1 else tuple(targets.values())
+
+
+RESIZED = Out("out", resizes=True)
 
 
 class OnCopies(Form):

@@ -40,7 +40,7 @@ class Operator:
     no_effect: Sequence[str]
     exported_as: Sequence[str]
     missing: str
-    _bindings: dict[Function, Binding] = field(default_factory=dict)
+    _bindings: dict[Function, Binding] = field(default_factory=dict, init=False)
 
     @property
     def full_name(self) -> str:

@@ -1,9 +1,9 @@
 """Makes a PyTorch operator of one decorated function. CONTRIBUTING.md is the guide."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torch_npu._kernels.plan import Planner
 from torch_npu._ops import library
 from torch_npu._ops.define import gradients, manual, twins
 from torch_npu._ops.define.binding import Function
-from torch_npu._ops.define.forms import Form, OnCopies, Out
+from torch_npu._ops.define.forms import Form, OnCopies, Out, OutOfPlace
 from torch_npu._ops.define.operator import CHECKED_KEY, Operator
 from torch_npu._ops.planning import counted_launcher
 
@@ -39,8 +39,9 @@ def operator(
     gradient: gradients.Gradient | None = None,
     planner: Planner | None = None,
     form: Form = _PLAIN,
-    with_out: bool = False,
+    out: Out | None = None,
     functional: bool = False,
+    out_of_place: bool = False,
     hidden_writes: twins.HiddenWrites | None = None,
     check_on_npu: Function | None = None,
     on_npu: bool = False,
@@ -63,8 +64,9 @@ def operator(
     - `planner`: plans our own kernel, which takes the calls that it can.
     - `form`: makes this schema an `Out`, `OnCopies` or `Workspace` form of the function, or one
       that `Refuses` some arguments.
-    - `with_out`: also registers `NAME.out`, which resizes its keyword `out` to the one result.
+    - `out`: also registers `NAME.out`, whose last keywords take the results in that form.
     - `functional`: also registers `NAME_functional`, its `OnCopies` form.
+    - `out_of_place`: also registers `NAME_` without its underscore, its `OutOfPlace` form.
     - `hidden_writes`: a `HiddenWrites`.
     - `check_on_npu`: runs first, on the npu tensors, so it can see storage formats. It may return
       arguments to replace, by name.
@@ -93,14 +95,14 @@ def operator(
         )  # fmt: skip
         if hidden_writes:
             signature = hidden_writes.declared(op.signature)
-            twin = _like(op, namespace=twins.NAMESPACE, signature=signature, exported_as=[])
-            _define(_like(op, form=twins.Forwarded(twin, hidden_writes)), composite=True)
+            twin = replace(op, namespace=twins.NAMESPACE, signature=signature, exported_as=[])
+            _define(replace(op, form=twins.Forwarded(twin, hidden_writes)), composite=True)
             op = twin
         overloads = [op]
-        if with_out:
-            signature = op.signature.replace(") -> Tensor", ", *, Tensor(a!) out) -> Tensor(a!)")
-            out = Out("out", resizes=True)
-            overloads.append(_like(op, overload_name="out", signature=signature, form=out))
+        if out:
+            overloads.append(_into(op, out))
+        if out_of_place:
+            overloads.append(_out_of_place(op))
         if functional:
             overloads.append(_on_copies(op))
         for overload in overloads:
@@ -110,8 +112,15 @@ def operator(
     return register
 
 
-def _like(op: Operator, **changes: Any) -> Operator:
-    return dataclasses.replace(op, _bindings={}, **changes)
+def _into(op: Operator, out: Out) -> Operator:
+    signature = out.declared(op.signature.rpartition(") -> ")[0])
+    return replace(op, overload_name="out", signature=signature, form=out)
+
+
+def _out_of_place(op: Operator) -> Operator:
+    arguments, name = op.signature.rpartition(" -> ")[0].replace("(a!)", ""), op.name[:-1]
+    signature = f"{arguments} -> {arguments[1:].split()[0]}"  # the type of `self`
+    return replace(op, name=name, signature=signature, form=OutOfPlace(), exported_as=[name])
 
 
 def _on_copies(op: Operator) -> Operator:
@@ -120,7 +129,7 @@ def _on_copies(op: Operator) -> Operator:
     returns = ", ".join(["Tensor"] * (results.count("Tensor") + len(written)))
     signature = re.sub(r"\(\w!\)", "", arguments) + f" -> ({returns})"
     name, form = f"{op.name}_functional", OnCopies(*written, of=op.form)
-    return _like(op, name=name, signature=signature, form=form, exported_as=[name])
+    return replace(op, name=name, signature=signature, form=form, exported_as=[name])
 
 
 def _define(

@@ -1,5 +1,6 @@
 """What the operators of the vendor's ATB library share."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,5 +11,10 @@ from torch_npu._ops.define.registry import Function, operator
 def top_level_operator(
     schema: str, chips: Family, **options: Any
 ) -> Callable[[Function], Function]:
-    """An ATB operator that the vendor exports from `torch_npu` itself."""
-    return operator(f"atb::{schema}", chips, exported_as=[schema.partition("(")[0]], **options)
+    """An ATB operator that the vendor exports from `torch_npu` itself.
+
+    Its sequences' lengths may stay on the CPU.
+    """
+    name = schema.partition("(")[0]
+    lengths = re.findall(r"Tensor (context_lens|seq_len)\b", schema)
+    return operator(f"atb::{schema}", chips, exported_as=[name], host_arguments=lengths, **options)

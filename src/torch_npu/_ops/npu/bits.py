@@ -21,10 +21,7 @@ def _places(like: Tensor) -> Tensor:
 
 
 def _in_rows(flat: Tensor, rows: int) -> Tensor:
-    checks.require(
-        rows > 0 and flat.shape[0] % rows == 0,
-        f"size is {rows}, but it must divide the {flat.shape[0]} elements of the result.",
-    )
+    checks.require_divides("size", rows, flat.shape[0], "the {} elements of the result")
     return flat.reshape(rows, flat.shape[0] // rows)
 
 

@@ -30,7 +30,7 @@ def padded(name: str, lengths: Sequence[int], count: int, room: float) -> list[s
     )
     for length in lengths:
         if not 0 <= length <= room:
-            checks.require(False, f"{name} holds {length}, but it must be from 0 to {room}.")
+            checks.refuse(f"{name} holds {length}, but it must be from 0 to {room}.")
     return [slice(0, length) for length in lengths]
 
 

@@ -10,11 +10,8 @@ from torch_npu._ops.planning import plans, share_a_float_type
 
 _SMALLEST = 1 << 16  # elements
 _SHORTEST_ROW = 64
-_DTYPE_CODES = {
-    torch.float16: 5,
-    torch.float32: 6,
-    torch.bfloat16: 15,
-}  # as the dispatcher has them
+# As the dispatcher has them.
+_DTYPE_CODES = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 
 
 def shift_and_log_total(x: Value) -> tuple[Value, Value]:

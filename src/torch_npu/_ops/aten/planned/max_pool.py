@@ -57,11 +57,8 @@ def _plan(
     tops, lefts = (range(-pad, n + pad - taps + 1, step) for n, taps, step, pad in axes)
     if not tops or len(lefts) < _NARROWEST_RESULT:
         return None
-    shape, width, padded = (
-        (*x.sizes[:2], len(tops), len(lefts)),
-        x.sizes[3],
-        _padded(plan, x, padding),
-    )
+    shape, width = (*x.sizes[:2], len(tops), len(lefts)), x.sizes[3]
+    padded = _padded(plan, x, padding)
     row = padded.strides[2]
     steps = (*padded.strides[:2], row * stride[0], stride[1])
     inputs = [

@@ -6,18 +6,12 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.forms import OnCopies
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.attention import layouts
 
 _CHUNK = 64
-_RECURRENT = (
-    "(Tensor query, Tensor key, Tensor value, {} state, *, Tensor? beta=None, float? scale=None, "
-    "Tensor? actual_seq_lengths=None, Tensor? ssm_state_indices=None, "
-    "Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None)"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +47,7 @@ def _prepare(call: Call, heads_limit: int, size_limit: int) -> list[Tensor]:
     _, heads, value_size = value.shape
     checks.require(query.numel() and value.numel(), "query and value must not be empty.")
     layouts.count_kv_heads(heads, key_heads, "the number of value's heads", "that of key's")
-    checks.require_shape("beta", beta, (tokens, heads))
-    checks.require_shape("g", g, (tokens, heads))
+    checks.require_shapes((tokens, heads), beta=beta, g=g)
     checks.require_shape("state", state, (None, heads, value_size, key_size))
     checks.require_rank("actual_seq_lengths", lengths, 1)
     checks.limit_dtype([torch.bfloat16], query=query, key=key, value=value, beta=beta, state=state)
@@ -69,11 +62,13 @@ def _prepare(call: Call, heads_limit: int, size_limit: int) -> list[Tensor]:
 
 
 @operator(
-    f"npu_recurrent_gated_delta_rule_functional{_RECURRENT.format('Tensor')} -> (Tensor, Tensor)",
+    "npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) state, *, "
+    "Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, "
+    "Tensor? ssm_state_indices=None, Tensor? num_accepted_tokens=None, Tensor? g=None, "
+    "Tensor? gk=None) -> Tensor",
     A2_A3,
-    form=OnCopies("state"),
+    functional=True,
 )
-@operator(f"npu_recurrent_gated_delta_rule{_RECURRENT.format('Tensor(a!)')} -> Tensor", A2_A3)
 def recurrent(call: Call) -> Tensor:
     """The gated delta rule for decoding. It keeps the state after each token, for draft tokens.
 
@@ -98,12 +93,8 @@ def recurrent(call: Call) -> Tensor:
     Evidence: op-plugin's torch_npu-npu_recurrent_gated_delta_rule.md.
     """
     query, key, value, beta, g = _prepare(call, heads_limit=256, size_limit=512)
-    states, slots, gk, accepted = (
-        call.state,
-        call.ssm_state_indices,
-        call.gk,
-        call.num_accepted_tokens,
-    )
+    states, slots = call.state, call.ssm_state_indices
+    gk, accepted = call.gk, call.num_accepted_tokens
     if slots is None:
         checks.refuse("ssm_state_indices is required.")
     checks.require_shape("ssm_state_indices", slots, query.shape[:1])

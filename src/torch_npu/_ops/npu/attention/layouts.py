@@ -104,10 +104,7 @@ def check_ropes(query: Tensor, key: Tensor, q_rope: Tensor | None, k_rope: Tenso
 def count_kv_heads(count: int, kv_count: int, name: str, kv_name: str) -> int:
     """The number of key heads, for which 0 means as many as the query has."""
     checks.require(count > 0, f"{name} is {count}, but it must be positive.")
-    checks.require(
-        kv_count >= 0 and count % (kv_count or count) == 0,
-        f"{kv_name} is {kv_count}, but it must divide {name}, which is {count}.",
-    )
+    checks.require_divides(kv_name, kv_count or count, count, name + ", which is {}")
     return kv_count or count
 
 

@@ -95,8 +95,7 @@ def ring_attention_update(
     shape = layouts.shape_in(layout.replace("SBH", "BNSD"), (*outs[0].shape[:3], layouts.COPIES))
     statistics = {"prev_softmax_max": old_max, "prev_softmax_sum": old_sum}
     statistics |= {"cur_softmax_max": new_max, "cur_softmax_sum": new_sum}
-    for name, tensor in statistics.items():
-        checks.require_shape(name, tensor, shape)
+    checks.require_shapes(shape, **statistics)
     checks.limit_same_dtype(checks.FLOATS, prev_attn_out=old, cur_attn_out=new)
     checks.limit_dtype([torch.float32], **statistics)
     checks.limit_dtype([torch.int64], actual_seq_qlen=ends)

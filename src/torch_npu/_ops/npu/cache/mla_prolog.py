@@ -16,7 +16,7 @@ from torch_npu._ops.npu.cache import pages
 from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 from torch_npu._ops.npu.layers.rms_norm import normalise
 from torch_npu._ops.npu.layers.rope import rotate_deinterleaved
-from torch_npu._ops.npu.quant.integers import quantise, quantise_rows
+from torch_npu._ops.npu.quant.integers import affine, quantise, quantise_rows
 
 _INPUTS = (
     "Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk, "
@@ -174,7 +174,7 @@ def prolog(call: _Call) -> tuple[Tensor, ...]:
     latent = normalise(latent, call.rmsnorm_gamma_cq, call.rmsnorm_epsilon_cq)[0] * call.qc_qr_scale
     norm, norm_scales = latent.to(dtype), unused
     if call.weight_quant_mode:
-        norm, norm_scales = quantise_rows(_scaled(latent, call.smooth_scales_cq))
+        norm, norm_scales = quantise_rows(affine(latent, call.smooth_scales_cq))
         norm_scales = norm_scales[:, None]
         latent = norm * norm_scales
     both = _project(latent, call.weight_uq_qr, call.dequant_scale_w_uq_qr).unflatten(1, (heads, -1))
@@ -194,7 +194,7 @@ def prolog(call: _Call) -> tuple[Tensor, ...]:
     both = _project(x, call.weight_dkv_kr, call.dequant_scale_w_dkv_kr)[:, None]
     key = normalise(both[..., :rank], call.rmsnorm_gamma_ckv, call.rmsnorm_epsilon_ckv)[0]
     key_rope = rotate_deinterleaved(both[..., rank:], cos, sin)
-    _store(call, _scaled(key * call.kc_scale, key_scale), _scaled(key_rope, call.quant_scale_ckr))
+    _store(call, affine(key * call.kc_scale, key_scale), affine(key_rope, call.quant_scale_ckr))
     if call.query_norm_flag:
         norm = norm.unflatten(0, rows)
     else:
@@ -272,21 +272,16 @@ def prolog_v1(call: _Call) -> tuple[Tensor, Tensor]:
 
 
 def _project(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
-    return _scaled(x @ weight.to(x.dtype), scale)
-
-
-def _scaled(x: Tensor, scale: Tensor | None) -> Tensor:
-    return x if scale is None else x * scale
+    return affine(x @ weight.to(x.dtype), scale)
 
 
 def _store(call: _Call, key: Tensor, rope: Tensor) -> None:
     parts = [("kv_cache", call.kv_cache, key), ("kr_cache", call.kr_cache, rope)]
-    if (
-        call.kv_cache_quant_mode == _BY_TILE
-    ):  # int8 values, then the bytes of the rope part and of the scales
+    if call.kv_cache_quant_mode == _BY_TILE:
+        # int8 values, then the bytes of the rope part and of the scales
         tiles = key.unflatten(-1, (-1, call.tile_size))
         peaks = tiles.abs().amax(-1).clamp(min=1e-8)
-        scales = (_scaled(peaks, call.k_nope_clip_alpha) / 127).float()
+        scales = (affine(peaks, call.k_nope_clip_alpha) / 127).float()
         values = quantise((tiles / scales[..., None]).clamp(-127, 127)).flatten(-2)
         tail = [part.view(torch.int8) for part in (rope.to(call.rope_cos.dtype), scales)]
         parts = [("kv_cache", call.kv_cache, torch.cat([values, *tail], -1))]
@@ -373,10 +368,8 @@ def _check_quantisation(call: _Call) -> None:
     if cache == _BY_TILE:
         checks.require_choice("cache_mode", call.cache_mode, ("PA_BSND", "BSND", "TND"))
         checks.limit_choice("tile_size", call.tile_size, [128])
-        checks.require(
-            call.tile_size > 0 and call.weight_uk.shape[2] % call.tile_size == 0,
-            f"tile_size is {call.tile_size}, but it must divide the last size of weight_uk.",
-        )
+        rank = call.weight_uk.shape[2]
+        checks.require_divides("tile_size", call.tile_size, rank, "the last size of weight_uk")
     modes = f"with weight_quant_mode {weights} and kv_cache_quant_mode {cache}"
     for name, scale_name, quantised in [
         ("token_x", "dequant_scale_x", weights == 2),

@@ -314,15 +314,14 @@ def dequant_rope_quant_kvcache(call: _RopeQuant) -> tuple[Tensor, ...]:
     checks.require_choice("the dtype of x", x.dtype, [torch.int32])
     checks.require_rank("x", x, 2, 3)
     checks.require(by_column is not None, "weight_scale is required.")
-    checks.require_shape("weight_scale", by_column, x.shape[-1:])
-    checks.require_shape("bias", bias, x.shape[-1:])
+    checks.require_shapes(x.shape[-1:], weight_scale=by_column, bias=bias)
     checks.require_shape("activation_scale", by_row, x.shape[:-1], [x.shape[:-1].numel()])
     checks.limit_dtype([torch.float32], weight_scale=by_column, activation_scale=by_row)
     if bias is not None and not bias.is_floating_point():
         x, bias = x + bias, None
     by_row = by_row if by_row is None else by_row.reshape(*x.shape[:-1], 1)
-    real = affine(wide(x), by_column, None, divide=False)
-    return _rope_quant(affine(real, by_row, bias, divide=False), call)
+    real = affine(wide(x), by_column)
+    return _rope_quant(affine(real, by_row, bias), call)
 
 
 def _rope_quant(x: Tensor, call: _RopeQuant) -> tuple[Tensor, ...]:

@@ -9,11 +9,6 @@ from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.cache import pages
 
 _COMPRESSION = "head-wise compression (4-dimensional key, compress_lens)"
-_SCATTER = (
-    "(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
-    "*, Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, "
-    "str? cache_mode='PA_NZ')"
-)
 
 
 def _store(name: str, tokens: Tensor, cache: Tensor, slots: tuple[str, Tensor], nz: bool) -> None:
@@ -30,7 +25,9 @@ def _store(name: str, tokens: Tensor, cache: Tensor, slots: tuple[str, Tensor], 
 
 
 @operator(
-    f"npu_scatter_pa_kv_cache{_SCATTER} -> ()",
+    "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
+    "Tensor(b!) value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None, "
+    "Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()",
     A2_A3,
     on_npu=True,
     functional=True,

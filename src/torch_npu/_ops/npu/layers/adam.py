@@ -47,8 +47,7 @@ def _optimizer_step(
 
 
 def _check(dtypes: Sequence[torch.dtype], var: Tensor, **others: Tensor | None) -> None:
-    for name, tensor in others.items():
-        checks.require_shape(name, tensor, var.shape)
+    checks.require_shapes(var.shape, **others)
     checks.limit_same_dtype(dtypes, var=var, **others)
 
 

@@ -180,8 +180,7 @@ def geglu_grad(
     Evidence: op-plugin's GeGluKernelNpuOpApi.cpp.
     """
     gate, linear, approximation = _geglu_parts(x, dim, approximate, left)
-    checks.require_shape("grad_output", dy, gate.shape)
-    checks.require_shape("gelu", gelu, gate.shape)
+    checks.require_shapes(gate.shape, grad_output=dy, gelu=gelu)
     checks.limit_same_dtype(checks.FLOATS, self=x, grad_output=dy, gelu=gelu)
     dgate = torch.ops.aten.gelu_backward(linear * dy, gate, approximate=approximation)
     return torch.cat([dgate, wide(dy) * gelu][:: 1 if left else -1], dim).to(x.dtype)

@@ -16,12 +16,8 @@ def _grouped(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None)
     checks.require(x.dim() >= 2, f"input has shape {tuple(x.shape)}, but it needs (N, C, ...).")
     checks.limit_rank("input", x, *range(2, 9))
     channels = x.shape[1]
-    checks.require(
-        groups > 0 and channels % groups == 0,
-        f"the number of groups is {groups}, but it must divide the {channels} channels.",
-    )
-    checks.require_shape("weight", weight, [channels])
-    checks.require_shape("bias", bias, [channels])
+    checks.require_divides("the number of groups", groups, channels, "the {} channels")
+    checks.require_shapes([channels], weight=weight, bias=bias)
     checks.limit_dtype(checks.FLOATS, input=x)
     return wide(x).reshape(x.shape[0], groups, channels // groups, math.prod(x.shape[2:]))
 
@@ -144,8 +140,7 @@ def group_norm_swish_grad(
     """
     grouped = _grouped(x, groups, weight, bias)
     checks.require_shape("grad", grad, x.shape)
-    checks.require_shape("mean", mean, grouped.shape[:2])
-    checks.require_shape("rstd", rstd, grouped.shape[:2])
+    checks.require_shapes(grouped.shape[:2], mean=mean, rstd=rstd)
     checks.limit_same_dtype(checks.FLOATS, input=x, grad=grad, weight=weight, bias=bias)
     checks.limit_range("the number of channels in a group", grouped.shape[2], 1, 4000)
     mean, rstd = mean[..., None, None], rstd[..., None, None]

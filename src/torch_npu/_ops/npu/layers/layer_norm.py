@@ -83,8 +83,7 @@ def add_layer_norm_backward(
 
     Evidence: op-plugin's AddLayerNormBackwardKernelNpuOpApi.cpp.
     """
-    checks.require_shape("x2", x2, x1.shape)
-    checks.require_shape("dsum_opt", dsum, x1.shape)
+    checks.require_shapes(x1.shape, x2=x2, dsum_opt=dsum)
     checks.limit_dtype(checks.FLOATS, dy_opt=dy, x1=x1, x2=x2, gamma=gamma, dsum_opt=dsum)
     dy = torch.zeros_like(x1) if dy is None else dy
     dx, dgamma = norm_backward(dy, wide(x1) + x2, gamma, mean, rstd)
@@ -184,8 +183,7 @@ def layer_norm_eval(
         f"normalized_shape is {shape}, but it must be the last sizes of the input's shape, "
         f"{tuple(x.shape)}.",
     )
-    for name, parameter in ("weight", weight), ("bias", bias):
-        checks.require_shape(name, parameter, shape, [math.prod(shape)])
+    checks.require_shapes(shape, [math.prod(shape)], weight=weight, bias=bias)
     checks.limit_dtype(checks.FLOATS, input=x, weight=weight, bias=bias)
     widened = wide(x)
     weight, bias = (p if p is None else p.to(widened.dtype).reshape(shape) for p in (weight, bias))

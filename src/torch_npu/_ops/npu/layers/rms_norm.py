@@ -38,8 +38,7 @@ def norm_backward(
     rows = x.shape[: dims[0]]
     kept = (*rows, *[1] * len(dims))
     checks.require_shape("dy", dy, x.shape)
-    for name, statistic in ("mean", mean), ("rstd", rstd):
-        checks.require_shape(name, statistic, kept, rows if mean is None else (*rows, 1))
+    checks.require_shapes(kept, rows if mean is None else (*rows, 1), mean=mean, rstd=rstd)
     checks.limit_dtype([torch.float32], mean=mean, rstd=rstd)
     rstd, scaled = rstd.reshape(kept), wide(dy) * gamma
     unit = (x if mean is None else x - mean.reshape(kept)) * rstd

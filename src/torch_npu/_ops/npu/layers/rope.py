@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_npu._chips import rules
 from torch_npu._chips.catalogue import Family
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import Call, through
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.define.twins import HiddenWrites
@@ -245,17 +245,15 @@ def _coefficients(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> tuple[Tenso
     return wide(cos.to(x.dtype)), wide(sin.to(x.dtype))
 
 
-def _gradient(call: Call, dy: Tensor) -> dict[str, Tensor]:
+def _check_differentiable(call: Call) -> None:
     checks.require(call.rotate is None, "there is no backward pass when rotate is given.")
-    backward = torch.ops.npu.npu_rotary_mul_backward
-    return named("self r1 r2", backward(dy, call.self, call.r1, call.r2, call.rotary_mode))
 
 
 @operator(
     "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', "
     "Tensor? rotate=None) -> Tensor",
     ALL_CHIPS,
-    gradient=Gradient(_gradient),
+    gradient=through("npu_rotary_mul_backward", "self r1 r2", check=_check_differentiable),
     planner=kernels.rotary_mul,
 )
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str, matrix: Tensor | None) -> Tensor:

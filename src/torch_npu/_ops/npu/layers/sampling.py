@@ -31,8 +31,7 @@ def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
     """
     checks.require_rank("logits", logits, 2)
     checks.require(p is not None or k is not None, "p or k must be given.")
-    checks.require_shape("p", p, logits.shape[:1])
-    checks.require_shape("k", k, logits.shape[:1])
+    checks.require_shapes(logits.shape[:1], p=p, k=k)
     checks.limit_same_dtype(checks.FLOATS, logits=logits, p=p)
     checks.limit_dtype([torch.int32], k=k)
     if not checks.has_values(logits) or logits.numel() == 0:
@@ -104,8 +103,7 @@ def top_k_top_p_sample(
     checks.require_rank("logits", logits, 2)
     checks.require(logits.numel() > 0, "logits must not be empty.")
     batch, vocabulary = logits.shape
-    for name, tensor in {"top_k": top_k, "top_p": top_p, "min_ps": min_ps}.items():
-        checks.require_shape(name, tensor, (batch,), (batch, 1))
+    checks.require_shapes((batch,), (batch, 1), top_k=top_k, top_p=top_p, min_ps=min_ps)
     checks.require_shape("q", q, logits.shape)
     checks.limit_same_dtype(checks.FLOATS, logits=logits, top_p=top_p, min_ps=min_ps)
     checks.limit_dtype([torch.int32], top_k=top_k)
@@ -186,9 +184,7 @@ def advance_step(
         0 < num_queries <= num_seqs and block_size > 0,
         "num_queries must be from 1 to num_seqs, and block_size must be positive.",
     )
-    checks.require(
-        (drafts is None) == (accepted is None), "spec_token and accepted_num go together."
-    )
+    checks.require_together(spec_token=drafts, accepted_num=accepted)
     checks.require_shape("spec_token", drafts, (num_seqs, None))
     checks.require_shape("accepted_num", accepted, (num_seqs,))
     each = 1 if drafts is None else 1 + drafts.shape[1]
@@ -196,8 +192,7 @@ def advance_step(
     checks.require_shape("block_tables", tables, (num_seqs, None))
     names = ("input_tokens", "input_positions", "seq_lens", "slot_mapping")
     state = dict(zip(names, (tokens, positions, lengths, slots), strict=True))
-    for name, tensor in state.items():
-        checks.require_shape(name, tensor, (num_seqs * each,))
+    checks.require_shapes((num_seqs * each,), **state)
     checks.limit_dtype([torch.int64], **state, sampled_token_ids=sampled, block_tables=tables)
     checks.limit_dtype([torch.int64], spec_token=drafts, accepted_num=accepted)
     if drafts is None:

@@ -47,8 +47,7 @@ def layernorm_qkv(
         seq_len > 0 and num_heads > 0 and rows % seq_len == 0 and width % num_heads == 0,
         f"x has shape {tuple(x.shape)}, but seq_len and num_heads must divide its sizes.",
     )
-    checks.require_shape("gamma", gamma, (width,))
-    checks.require_shape("beta", beta, (width,))
+    checks.require_shapes((width,), gamma=gamma, beta=beta)
     variance, mean = torch.var_mean(wide(x), 1, correction=0)
     norm = (x - mean[:, None]) * (variance[:, None] + eps).rsqrt() * gamma + beta
     layers = []

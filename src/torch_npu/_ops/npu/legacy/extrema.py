@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import RESIZED
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.legacy.gather_scatter import scatter
@@ -74,9 +75,7 @@ _register("npu_min", torch.min)
 
 
 @operator(
-    "npu_sort_v2(Tensor self, int dim=-1, bool descending=False) -> Tensor",
-    ALL_CHIPS,
-    with_out=True,
+    "npu_sort_v2(Tensor self, int dim=-1, bool descending=False) -> Tensor", ALL_CHIPS, out=RESIZED
 )
 def sort(x: Tensor, dim: int, descending: bool) -> Tensor:
     """Sorts, without returning the indices.

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.forms import OutOfPlace
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu import spans
 
-_UPDATE = "Tensor indices, Tensor updates"
-_LIST_UPDATE = f"{_UPDATE}, Tensor? mask=None, str reduce='update', int axis=-2"
+_UPDATE = "Tensor(a!) self, Tensor indices, Tensor updates"
 
 
 def _gather_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
@@ -103,8 +101,7 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, dim: int) -> Tensor:
     return x.scatter(dim, indices.long(), updates.to(x.dtype))
 
 
-@operator(f"npu_scatter_nd_update(Tensor self, {_UPDATE}) -> Tensor", ALL_CHIPS, form=OutOfPlace())
-@operator(f"npu_scatter_nd_update_(Tensor(a!) self, {_UPDATE}) -> Tensor(a!)", ALL_CHIPS)
+@operator(f"npu_scatter_nd_update_({_UPDATE}) -> Tensor(a!)", ALL_CHIPS, out_of_place=True)
 def scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     """Replaces the slices that rows of coordinates name.
 
@@ -139,8 +136,7 @@ def scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return x.index_put_(columns, updates.to(x.dtype))
 
 
-@operator(f"scatter_update(Tensor self, {_UPDATE}, int axis) -> Tensor", A2_A3, form=OutOfPlace())
-@operator(f"scatter_update_(Tensor(a!) self, {_UPDATE}, int axis) -> Tensor(a!)", A2_A3)
+@operator(f"scatter_update_({_UPDATE}, int axis) -> Tensor(a!)", A2_A3, out_of_place=True)
 def scatter_update_(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     """Writes a run of elements into each batch entry, as into a cache of keys.
 
@@ -166,9 +162,11 @@ def scatter_update_(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> T
 
 
 @operator(
-    f"npu_scatter_list(Tensor[] self, {_LIST_UPDATE}) -> Tensor[]", ALL_CHIPS, form=OutOfPlace()
+    "npu_scatter_list_(Tensor(a!)[] self, Tensor indices, Tensor updates, Tensor? mask=None, "
+    "str reduce='update', int axis=-2) -> ()",
+    ALL_CHIPS,
+    out_of_place=True,
 )
-@operator(f"npu_scatter_list_(Tensor(a!)[] self, {_LIST_UPDATE}) -> ()", ALL_CHIPS)
 def scatter_list_(
     xs: list[Tensor], indices: Tensor, updates: Tensor, mask: Tensor | None, reduce: str, axis: int
 ) -> None:

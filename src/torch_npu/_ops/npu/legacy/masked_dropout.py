@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.gradients import Call, Gradient, through
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.bits import pack_bits, unpack_bits
@@ -47,10 +47,6 @@ def _require_probability(p: float) -> None:
     checks.require(0 <= p <= 1, f"the dropout probability is {p}, but it must be from 0 to 1.")
 
 
-def _bit_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    return {"self": torch.ops.npu.npu_dropout_backward(grad, call.mask, call.p)}
-
-
 @operator("npu_dropout_backward(Tensor grad_output, Tensor mask, float p) -> Tensor", ALL_CHIPS)
 def drop_by_bits(x: Tensor, mask: Tensor, p: float) -> Tensor:
     """The gradient of `_npu_dropout` and `npu_dropout_do_mask`.
@@ -72,7 +68,7 @@ def drop_by_bits(x: Tensor, mask: Tensor, p: float) -> Tensor:
 @operator(
     "npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)",
     ALL_CHIPS,
-    gradient=Gradient(_bit_gradient, shape_only=["self"]),
+    gradient=through("npu_dropout_backward", "self", shape_only=["self"]),
 )
 def apply_mask(x: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """Dropout with a given mask of bits.

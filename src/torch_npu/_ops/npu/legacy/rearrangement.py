@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.forms import Out
+from torch_npu._ops.define.forms import RESIZED
 from torch_npu._ops.define.gradients import Call, Gradient
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
@@ -16,7 +16,7 @@ _CHANNEL_BLOCK = 16
 _RESHAPE = "Tensor self, int[] shape, bool can_refresh=False"
 
 
-@operator("npu_broadcast(Tensor self, int[] size) -> Tensor", ALL_CHIPS, with_out=True)
+@operator("npu_broadcast(Tensor self, int[] size) -> Tensor", ALL_CHIPS, out=RESIZED)
 def broadcast(x: Tensor, size: Sequence[int]) -> Tensor:
     """Repeats a tensor to a larger shape.
 
@@ -36,7 +36,7 @@ def broadcast(x: Tensor, size: Sequence[int]) -> Tensor:
 @operator(
     f"npu_reshape.out({_RESHAPE}, *, Tensor(a!) out) -> Tensor(a!)",
     ALL_CHIPS,
-    form=Out("out", resizes=True),
+    form=RESIZED,
     no_effect="can_refresh",  # sound where `out` is `self`
 )
 @operator(f"npu_reshape({_RESHAPE}) -> Tensor", ALL_CHIPS)
@@ -64,7 +64,7 @@ def reshape(x: Tensor, shape: Sequence[int], can_refresh: bool = False) -> Tenso
 @operator(
     "npu_transpose(Tensor self, int[] perm, bool require_contiguous=True) -> Tensor",
     ALL_CHIPS,
-    with_out=True,
+    out=RESIZED,
     no_effect="require_contiguous",
 )
 def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
@@ -190,7 +190,7 @@ def pad(x: Tensor, paddings: Sequence[int]) -> Tensor:
     return torch.constant_pad_nd(x, [n for d in range(x.dim())[::-1] for n in sizes[2 * d :][:2]])
 
 
-@operator("npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", ALL_CHIPS, with_out=True)
+@operator("npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", ALL_CHIPS, out=RESIZED)
 def cut(x: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
     """Cuts out a block.
 
@@ -222,7 +222,7 @@ def cut(x: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
     "npu_indexing(Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, "
     "int end_mask=0, int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0) -> Tensor",
     ALL_CHIPS,
-    with_out=True,
+    out=RESIZED,
 )
 def indexing(
     x: Tensor, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], begin_mask: int,
@@ -287,7 +287,7 @@ def _take_span(x: Tensor, dim: int, span: slice) -> Tensor:
     "npu_stride_copy(Tensor self, int[] shape, int[] stride, Scalar storage_offset) -> Tensor",
     ALL_CHIPS,
     on_npu=True,  # it reads beyond the view that it is given
-    with_out=True,
+    out=RESIZED,
 )
 def stride_copy(x: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
     """Copies a strided view of a tensor's storage.

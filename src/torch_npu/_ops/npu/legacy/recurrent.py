@@ -193,8 +193,7 @@ def gru(
     hidden = w_hidden.shape[0]
     checks.require_shape("weight_input", w_input, (features, 3 * hidden))
     checks.require_shape("weight_hidden", w_hidden, (hidden, 3 * hidden))
-    checks.require_shape("bias_input", b_input, (3 * hidden,))
-    checks.require_shape("bias_hidden", b_hidden, (3 * hidden,))
+    checks.require_shapes((3 * hidden,), bias_input=b_input, bias_hidden=b_hidden)
     checks.limit_dtype(
         checks.OLDER_FLOATS, input=x, hx=h, weight_input=w_input, weight_hidden=w_hidden
     )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
@@ -14,14 +14,10 @@ def _widened(x: Tensor) -> Tensor:
     return wide(x)
 
 
-def _silu_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    return {"self": torch.ops.npu.npu_silu_backward(grad, call.self, call.results[0])}
-
-
 @operator(
     "npu_silu(Tensor self) -> Tensor",
     ALL_CHIPS,
-    gradient=Gradient(_silu_gradient, saved_results=[0]),
+    gradient=through("npu_silu_backward", "self", renamed={"x0": "self"}, x1=0),
 )
 def silu(x: Tensor) -> Tensor:
     """The SiLU activation, also called Swish.
@@ -71,16 +67,15 @@ def silu_backward(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
     Evidence: op-plugin's torch_npu-npu_silu.md (beta).
     """
-    checks.require_shape("grad_output", grad, x.shape)
-    checks.require_shape("x1", y, x.shape)
+    checks.require_shapes(x.shape, grad_output=grad, x1=y)
     return torch.ops.aten.silu_backward(wide(grad), _widened(x)).to(grad.dtype)
 
 
-def _mish_gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    return {"self": torch.ops.npu.npu_mish_backward(grad, call.self)}
-
-
-@operator("npu_mish(Tensor self) -> Tensor", ALL_CHIPS, gradient=Gradient(_mish_gradient))
+@operator(
+    "npu_mish(Tensor self) -> Tensor",
+    ALL_CHIPS,
+    gradient=through("npu_mish_backward", "self", renamed={"input": "self"}),
+)
 def mish(x: Tensor) -> Tensor:
     """The Mish activation.
 

@@ -1,10 +1,9 @@
 """Cross-entropy against a distribution of labels."""
 
-import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
@@ -15,15 +14,10 @@ def _check(x: Tensor, labels: Tensor) -> None:
     checks.limit_same_dtype(checks.FLOATS, self=x, labels=labels)
 
 
-def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    backward = torch.ops.npu.npu_softmax_cross_entropy_with_logits_backward
-    return {"self": backward(grad, call.self, call.labels)}
-
-
 @operator(
     "npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
     ALL_CHIPS,
-    gradient=Gradient(_gradient),
+    gradient=through("npu_softmax_cross_entropy_with_logits_backward", "self"),
 )
 def cross_entropy(x: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy against a distribution of labels.

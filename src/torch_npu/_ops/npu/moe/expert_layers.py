@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.precision import wide
 from torch_npu._ops.npu.quant import integers
 from torch_npu._ops.npu.quant.integers import PACKED_SCALES
 from torch_npu._ops.npu.quant.matmul import MAX_INNER_SIZE, OPERANDS, limit_float_bias
@@ -118,8 +117,7 @@ class Layer(NamedTuple):
             if (scale := self.antiquant_scale) is not None:
                 group_size = k // scale.shape[0] if scale.dim() == 2 else 0
                 weight = integers.antiquantise(weight, scale, self.antiquant_offset, group_size)
-            x = wide(x)
-            return integers.affine(x @ weight.to(x.dtype), None, self.bias, divide=False)
+            return integers.float_product(x, weight, self.bias)
         if self.weight.dtype == torch.int8:
             sums = integers.product(x, weight)
             if self.scale is None and token_scale is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient
+from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 
@@ -130,21 +130,15 @@ def _looked_up(x: Tensor, k: int, input_ids: Tensor | None, table: Tensor | None
     return experts.long()
 
 
-def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    options = ("renorm", "norm_type", "routed_scaling_factor", "eps")
-    grad_x = torch.ops.npu.npu_moe_gating_top_k_backward(
-        call.results[2], grad, call.results[1], **{name: getattr(call, name) for name in options}
-    )
-    return {"x": grad_x}
-
-
 @operator(
     "npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None, "
     "Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, "
     "int renorm=0, int norm_type=0, bool out_flag=False, float routed_scaling_factor=1.0, "
     "float eps=1e-20) -> (Tensor, Tensor, Tensor)",
     A2_A3,
-    gradient=Gradient(_gradient, saved_results=[1, 2], shape_only=["x", "bias"]),
+    gradient=through(
+        "npu_moe_gating_top_k_backward", "x", shape_only=["x", "bias"], expertIdx=1, x_norm=2
+    ),
     no_effect="out_flag",
 )
 def top_k(

@@ -10,19 +10,10 @@ from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.define.twins import HiddenWrites
 from torch_npu._ops.npu.moe.gating import best, keep_best_groups
 
-_GATING = (
-    "Tensor x, Tensor add_num, *, Tensor? mapping_num=None, Tensor? mapping_table=None, "
-    "str? activation_type=None, int group_num=1, int group_topk=1, int n=1, int k=1, "
-    "bool is_norm=True, float scale=1, bool enable_expert_mapping=False"
-)
-
 
 def _zero_other_groups(scores: Tensor, groups: int, name: str, kept: int, n: int) -> Tensor:
     experts = scores.shape[1]
-    checks.require(
-        groups > 0 and experts % groups == 0,
-        f"group_num is {groups}, but it must divide the {experts} experts.",
-    )
+    checks.require_divides("group_num", groups, experts, "the {} experts")
     checks.require(0 < kept <= groups, f"{name} is {kept}, but it must be from 1 to {groups}.")
     checks.require(
         0 < n <= experts // groups, f"n is {n}, but it must be from 1 to a group's size."
@@ -63,12 +54,13 @@ def group_topk(scores: Tensor, k: int, group_num: int, n: int) -> None:
 
 
 @operator(
-    f"atb::npu_fused_add_topk_div.out({_GATING}, Tensor(a!) y, Tensor(b!) indices) "
-    "-> (Tensor(a!), Tensor(b!))",
+    "atb::npu_fused_add_topk_div(Tensor x, Tensor add_num, *, Tensor? mapping_num=None, "
+    "Tensor? mapping_table=None, str? activation_type=None, int group_num=1, int group_topk=1, "
+    "int n=1, int k=1, bool is_norm=True, float scale=1, "
+    "bool enable_expert_mapping=False) -> (Tensor, Tensor)",
     A2_A3,
-    form=Out("y", "indices"),
+    out=Out("y", "indices"),
 )
-@operator(f"atb::npu_fused_add_topk_div({_GATING}) -> (Tensor, Tensor)", A2_A3)
 def add_topk_div(
     x: Tensor,
     add_num: Tensor,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.forms import OutOfPlace, Refuses
+from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups, spans
@@ -335,14 +335,13 @@ def grouped_matmul_with_list(call: _Call) -> list[Tensor]:
     return _by_rows(call, experts, call.group_list or None)
 
 
-_ADD = (
-    "Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True, "
-    "bool transpose_weight=False, int group_type=2, int? group_list_type=0"
+@operator(
+    "npu_grouped_matmul_add_(Tensor(a!) self, Tensor x, Tensor weight, Tensor group_list, *, "
+    "bool transpose_x=True, bool transpose_weight=False, int group_type=2, "
+    "int? group_list_type=0) -> Tensor(a!)",
+    ALL_CHIPS,
+    out_of_place=True,
 )
-
-
-@operator(f"npu_grouped_matmul_add(Tensor self, {_ADD}) -> Tensor", ALL_CHIPS, form=OutOfPlace())
-@operator(f"npu_grouped_matmul_add_(Tensor(a!) self, {_ADD}) -> Tensor(a!)", ALL_CHIPS)
 def grouped_matmul_add(
     total: Tensor,
     x: Tensor,

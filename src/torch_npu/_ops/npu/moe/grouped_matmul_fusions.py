@@ -264,8 +264,7 @@ def grouped_matmul_finalize_routing(
     if scale is None or row_index is None:
         checks.refuse("scale and row_index are needed.")
     by_row = {"pertoken_scale": pertoken_scale, "logit": logit}
-    for name, values in (by_row | {"row_index": row_index}).items():
-        checks.require_shape(name, values, x.shape[:1])
+    checks.require_shapes(x.shape[:1], **by_row, row_index=row_index)
     checks.limit_dtype([torch.float32], **by_row)
     checks.limit_dtype(checks.INDICES, row_index=row_index)
     checks.limit_dtype([torch.bfloat16], shared_input=shared_input)

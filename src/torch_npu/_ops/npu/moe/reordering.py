@@ -58,8 +58,7 @@ def finalize_routing(
     tokens = slots.shape[0] // top_k if scales is None else scales.shape[0]
     rows, hidden = rows.flatten(0, -2), rows.shape[-1]
     checks.require_shape("expanded_src_to_dst_row", slots, (tokens * top_k,))
-    checks.require_shape("skip1", skip1, (tokens, hidden))
-    checks.require_shape("skip2", skip2, (tokens, hidden))
+    checks.require_shapes((tokens, hidden), skip1=skip1, skip2=skip2)
     checks.require_shape("bias", bias, (None, hidden))
     checks.limit(skip1 is not None or skip2 is None, "skip2 needs skip1")
     checks.limit_same_dtype(

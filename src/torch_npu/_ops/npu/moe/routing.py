@@ -94,15 +94,14 @@ def _expand(call: _Call, routes: _Routes) -> tuple[Tensor, Tensor]:
         checks.require(
             scale is not None and offset is not None, "quant_mode 0 needs scale and offset."
         )
-        checks.require_shape("scale", scale, (1,))
-        checks.require_shape("offset", offset, (1,))
-        rows = integers.quantise(integers.affine(rows, scale, offset, divide=False))
+        checks.require_shapes((1,), scale=scale, offset=offset)
+        rows = integers.quantise(integers.affine(rows, scale, offset))
         rows = row_groups.blank(rows, routes.tokens < 0)
     elif mode == _DYNAMIC:
         checks.require_shape("scale", scale, (1, hidden), (routes.counts.shape[0], hidden))
         if scale is not None and scale.shape[0] > 1:
             scale = row_groups.take(scale, routes.experts)
-        rows, row_scales = integers.quantise_rows(integers.affine(rows, scale, None, divide=False))
+        rows, row_scales = integers.quantise_rows(integers.affine(rows, scale))
     elif scale is not None:
         checks.require_shape("scale", scale, x.shape[:1])
         row_scales = row_groups.take(scale, routes.tokens).float()

@@ -29,11 +29,6 @@ def _check_product(x1: Tensor, x2: Tensor, bias: Tensor | None, comm_turn: int) 
     checks.limit_choice("comm_turn", comm_turn, [0])
 
 
-def _product(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
-    values = wide(x1) @ x2.to(wide(x1).dtype)
-    return values if bias is None else values + bias
-
-
 @operator(
     "npu_mm_all_reduce_base(Tensor x1, Tensor x2, str hcom, *, str reduce_op='sum', "
     "Tensor? bias=None, Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, "
@@ -128,7 +123,7 @@ def mm_all_reduce(
             x2 = _antiquantised(x2, antiquant_scale, antiquant_offset, antiquant_group_size)
         else:
             checks.limit_dtype([x1.dtype], x2=x2)
-        values, dtype = _product(x1, x2, bias), x1.dtype
+        values, dtype = integers.float_product(x1, x2, bias), x1.dtype
     checks.limit_dtype([dtype], x3=x3, **wire_scales)
     if x3 is not None:
         values = values + x3
@@ -224,8 +219,8 @@ def _check_split(call: _Split) -> torch.dtype:
 
 def _scaled_product(call: _Split, x1: Tensor, x1_scale: Tensor | None) -> Tensor:
     if call.x2_scale is None:
-        return _product(x1, call.x2, call.bias)
-    sums = integers.affine(integers.product(x1, call.x2), None, call.bias, divide=False)
+        return integers.float_product(x1, call.x2, call.bias)
+    sums = integers.affine(integers.product(x1, call.x2), None, call.bias)
     token_scale = None if x1_scale is None else x1_scale[:, 0]
     return integers.dequantise(sums, call.x2_scale, token_scale, None)
 

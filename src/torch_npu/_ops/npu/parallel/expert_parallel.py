@@ -293,8 +293,7 @@ def combine(call: _Combine) -> Tensor:
     ranks, seats = call.ep_world_size, routes.own_seats
     checks.require_rank("expand_x", x, 2)
     checks.limit_same_dtype(checks.HALVES, expand_x=x, shared_expert_x=shared, ori_x=original)
-    checks.require_shape("shared_expert_x", shared, (tokens, x.shape[1]))
-    checks.require_shape("ori_x", original, (tokens, x.shape[1]))
+    checks.require_shapes((tokens, x.shape[1]), shared_expert_x=shared, ori_x=original)
     checks.require(original is not None or not call.copy_expert_num, "copy experts need ori_x.")
     if call.const_expert_num:
         _check_constants(call)

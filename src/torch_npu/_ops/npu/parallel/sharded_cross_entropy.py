@@ -20,8 +20,7 @@ def _check_linear(x: Tensor, weight: Tensor) -> None:
 
 def _check_statistics(tokens: int, smoothing: float | None, **rows: Tensor | None) -> None:
     checks.require(not smoothing, f"label_smoothing is {smoothing}, but only 0 is supported.")
-    for name, tensor in rows.items():
-        checks.require_shape(name, tensor, (tokens,))
+    checks.require_shapes((tokens,), **rows)
     checks.limit_dtype([torch.float32], **rows)
 
 

@@ -92,8 +92,7 @@ def quantize_per_tensor(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 def normalise_with_bias(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
     size = x.shape[-1]
-    checks.require_shape("gamma", gamma, (size,), (1, size))
-    checks.require_shape("beta", beta, (size,), (1, size))
+    checks.require_shapes((size,), (1, size), gamma=gamma, beta=beta)
     checks.limit_same_dtype(checks.HALVES, gamma=gamma, beta=beta)
     return normalise(x, gamma.flatten(), epsilon)[0] + beta.flatten()
 

@@ -238,9 +238,8 @@ def weight_quant_batchmatmul(
     checks.limit_dtype([torch.int32 if is_packed else x.dtype], antiquant_offset=offset)
     limit_float_bias(x, bias=bias)
 
-    values = wide(x)
     matrix = integers.antiquantise(integers.unpack_weight(weight, k), scale, offset, group_size)
-    values = integers.affine(values @ matrix.to(values.dtype), None, bias, divide=False)
+    values = integers.float_product(x, matrix, bias)
     if quant_scale is None:
         checks.require(quant_offset is None, "quant_offset needs quant_scale.")
         return values.to(x.dtype)

@@ -41,8 +41,7 @@ def ifmr(
 
     Evidence: op-plugin's IfmrKernelNpu.cpp and test_ifmr.py.
     """
-    checks.require_shape("data_min", least, (1,))
-    checks.require_shape("data_max", greatest, (1,))
+    checks.require_shapes((1,), data_min=least, data_max=greatest)
     checks.require_rank("cumsum", cumsum, 1)
     checks.require(
         0 < start < end and step > 0,

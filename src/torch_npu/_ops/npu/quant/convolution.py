@@ -63,13 +63,9 @@ def quant_conv2d(a: Arguments) -> Tensor:
     checks.require_rank("input", a.input, 4)
     checks.require_rank("weight", a.weight, 4)
     outputs, share, *kernel = a.weight.shape
-    checks.require(
-        a.groups > 0 and outputs % a.groups == 0,
-        f"groups is {a.groups}, but it must divide the {outputs} outputs.",
-    )
+    checks.require_divides("groups", a.groups, outputs, "the {} outputs")
     checks.require_shape("input", a.input, (None, share * a.groups, None, None))
-    checks.require_shape("scale", a.scale, (outputs,))
-    checks.require_shape("bias", a.bias, (outputs,))
+    checks.require_shapes((outputs,), scale=a.scale, bias=a.bias)
     for name, tensor in ("input", a.input), ("weight", a.weight):
         checks.require_choice(f"{name}'s dtype", tensor.dtype, [torch.int8])
     checks.limit_dtype([torch.int32], bias=a.bias)

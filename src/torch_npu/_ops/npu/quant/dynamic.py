@@ -36,7 +36,7 @@ class _ByToken:
         checks.limit_same_dtype(checks.HALVES, input=x, smooth_scales=scales)
         if ends is None:
             checks.require_shape("smooth_scales", scales, x.shape[-1:])
-            return integers.affine(x, scales, None, divide=False), target
+            return integers.affine(x, scales), target
         if scales is None:
             checks.refuse("group_index needs smooth_scales.")
         checks.limit_dtype([torch.int32], group_index=ends)

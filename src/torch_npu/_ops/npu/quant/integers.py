@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._ops.define import checks
 from torch_npu._ops.define.dtype_codes import INT4
-from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define.precision import wide, wide_dtype
 
 SCALE_DTYPES = (torch.float32, torch.bfloat16)
 PACKED_SCALES = (torch.int64, torch.uint64)
@@ -50,7 +50,9 @@ def row_peaks(values: Tensor) -> Tensor:
     return values.abs().amax(-1)
 
 
-def affine(values: Tensor, scale: Tensor | None, offset: Tensor | None, divide: bool) -> Tensor:
+def affine(
+    values: Tensor, scale: Tensor | None, offset: Tensor | None = None, divide: bool = False
+) -> Tensor:
     """`values * scale + offset`, or `values / scale + offset`."""
     values = wide(values)
     if scale is not None:
@@ -146,6 +148,11 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         return (x.float() @ weight.float()).int()
     pieces = zip(x.split(_EXACT_TERMS, -1), weight.split(_EXACT_TERMS, -2), strict=True)
     return functools.reduce(Tensor.add_, ((a.float() @ b.float()).int() for a, b in pieces))
+
+
+def float_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Unrounded `x @ weight + bias`."""
+    return affine(wide(x) @ weight.to(wide_dtype(x)), None, bias)
 
 
 def dequantise(

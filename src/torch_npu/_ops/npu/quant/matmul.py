@@ -53,8 +53,7 @@ def _sums(a: Tensor, b: Tensor, bias: Tensor | None, **scales: Tensor | None) ->
     sums = integers.product(a, b)
     n = sums.shape[-1]
     checks.require_shape("bias", bias, (n,), *([(sums.shape[0], 1, n)] if sums.dim() == 3 else []))
-    for name, values in scales.items():
-        checks.require_shape(name, values, (1,), (n,))
+    checks.require_shapes((1,), (n,), **scales)
     return sums
 
 

@@ -72,8 +72,7 @@ def rms_norm_quant(
     """
     target = dtype_codes.decode("dst_dtype", dst_dtype, INT8_OR_INT4)
     checks.require(x.dim() > 0, "x must have at least one dimension.")
-    checks.require_shape("scale", scale, (1,))
-    checks.require_shape("offset", offset, (1,))
+    checks.require_shapes((1,), scale=scale, offset=offset)
     checks.limit_same_dtype(checks.HALVES, x=x, gamma=gamma, beta=beta, scale=scale)
     checks.limit_dtype([torch.int8], offset=offset)
     checks.limit_rank("x", x, *range(1, 9))
@@ -131,8 +130,7 @@ def add_rms_norm_quant(
     y, total = _add_and_normalise(x1, x2, gamma, beta, epsilon)
     scales = {"scales1": scales1, "scales2": scales2}
     zero_points = {"zero_points1": zero_points1, "zero_points2": zero_points2}
-    for name, values in (scales | zero_points).items():
-        checks.require_shape(name, values, gamma.shape, (1,))
+    checks.require_shapes(gamma.shape, (1,), **scales, **zero_points)
     is_float16 = x1.dtype == torch.float16
     checks.limit_dtype([torch.float32 if is_float16 else x1.dtype], **scales)
     checks.limit_dtype([torch.int32 if is_float16 else x1.dtype], **zero_points)
@@ -192,7 +190,7 @@ def add_rms_norm_dynamic_quant(
         checks.require_shape(name, smooth, gamma.shape)
         checks.limit_dtype([x1.dtype], **{name: smooth})
         if is_wanted:
-            return integers.quantise_rows(integers.affine(y, smooth, None, divide=False), target)
+            return integers.quantise_rows(integers.affine(y, smooth), target)
         checks.require(smooth is None, f"{name} is given, but its output is off: see output_mask.")
         container = torch.int8 if target == torch.int8 else torch.int32
         return y.new_zeros((), dtype=container), y.new_zeros((), dtype=torch.float32)

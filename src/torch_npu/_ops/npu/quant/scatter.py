@@ -4,21 +4,19 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.forms import OutOfPlace
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.quant import integers
 from torch_npu._ops.npu.quant.integers import SCALE_DTYPES
 
-_ARGUMENTS = (
-    "Tensor indices, Tensor updates, Tensor quant_scales, Tensor? quant_zero_points=None, "
-    "int axis=-2, int quant_axis=-1, str reduce='update', int? dst_type=None, "
-    "str? round_mode='rint'"
+
+@operator(
+    "npu_quant_scatter_(Tensor(a!) self, Tensor indices, Tensor updates, Tensor quant_scales, "
+    "Tensor? quant_zero_points=None, int axis=-2, int quant_axis=-1, str reduce='update', "
+    "int? dst_type=None, str? round_mode='rint') -> Tensor(a!)",
+    ALL_CHIPS,
+    out_of_place=True,
 )
-
-
-@operator(f"npu_quant_scatter(Tensor self, {_ARGUMENTS}) -> Tensor", ALL_CHIPS, form=OutOfPlace())
-@operator(f"npu_quant_scatter_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", ALL_CHIPS)
 def quant_scatter_(
     cache: Tensor,
     indices: Tensor,

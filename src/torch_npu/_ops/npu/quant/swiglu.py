@@ -103,14 +103,14 @@ def swiglu_quant(
     checks.limit_dtype([torch.int32], group_index=group_index)
     checks.limit_range("the last size of x", x.shape[-1], 2, 8192)
     y, scale = swiglu(_gate_first(wide(groups.rows), activate_left), -1), None
-    y = integers.affine(y, groups.spread("smooth_scales", smooth_scales, y.shape[1]), None, False)
+    y = integers.affine(y, groups.spread("smooth_scales", smooth_scales, y.shape[1]))
     if quant_mode == _DYNAMIC:
         scale = integers.bounds(target)[1] / integers.row_peaks(y)
         y = y * scale.unsqueeze(1)
     else:
         shapes = [None if values is None else values.shape for values in (smooth_scales, offsets)]
         checks.require(shapes[0] == shapes[1], "smooth_scales and offsets must have one shape.")
-        y = integers.affine(y, None, groups.spread("offsets", offsets, y.shape[1]), False)
+        y = integers.affine(y, None, groups.spread("offsets", offsets, y.shape[1]))
     return groups.results(integers.quantise(y, target, torch.int8), scale)
 
 
@@ -222,6 +222,6 @@ def dequant_swiglu_quant(
         y = clipped_swiglu(y, None, -1, glu_alpha, clamp_limit, glu_bias, interleaved)
     scale = groups.spread("quant_scale", quant_scale, width)
     if quant_mode == _DYNAMIC:
-        return groups.results(*integers.quantise_rows(integers.affine(y, scale, None, False)))
+        return groups.results(*integers.quantise_rows(integers.affine(y, scale)))
     offset = groups.spread("quant_offset", quant_offset, width)
     return groups.results(integers.quantise(integers.affine(y, scale, offset, divide=True)), None)

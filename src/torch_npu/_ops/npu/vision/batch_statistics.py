@@ -66,8 +66,7 @@ def gather_statistics(
     """
     checks.require_shape("mean", sums, (None, _channels(x)))
     checks.require_shape("invstd", squares, sums.shape)
-    checks.require_shape("running_mean", running_mean, sums.shape[1:])
-    checks.require_shape("running_var", running_var, sums.shape[1:])
+    checks.require_shapes(sums.shape[1:], running_mean=running_mean, running_var=running_var)
     checks.require_shape("counts", counts, sums.shape[:1], (sums.shape[0], 1))
     checks.limit_same_dtype(checks.FLOATS, mean=sums, invstd=squares)
     count = counts.long().sum()

@@ -280,8 +280,7 @@ def grid_assign_positive(
     checks.require_shape("box_responsible_flags", flags, (boxes,))
     checks.require_shape("max_overlaps", best, (boxes,))
     checks.require_shape("argmax_overlaps", best_true, (boxes,))
-    checks.require_shape("gt_max_overlaps", true_best, (trues,))
-    checks.require_shape("gt_argmax_overlaps", true_best_box, (trues,))
+    checks.require_shapes((trues,), gt_max_overlaps=true_best, gt_argmax_overlaps=true_best_box)
     checks.limit_same_dtype(
         checks.OLDER_FLOATS,
         self=assigned, overlaps=overlaps, max_overlaps=best, gt_max_overlaps=true_best,

@@ -73,8 +73,7 @@ def iou(bboxes: Tensor, gtboxes: Tensor, mode: int) -> Tensor:
     Evidence: op-plugin's torch_npu-npu_iou.md and torch_npu-npu_ptiou.md (beta), and
     IouKernelNpu.cpp.
     """
-    checks.require_shape("bboxes", bboxes, (None, 4))
-    checks.require_shape("gtboxes", gtboxes, (None, 4))
+    checks.require_shapes((None, 4), bboxes=bboxes, gtboxes=gtboxes)
     checks.require_choice("mode", mode, (0, 1))
     dtype = torch.float16 if Quirk.IOU_IN_FLOAT16.holds else wide(bboxes).dtype
     found = Boxes.from_corners(wide(bboxes.to(dtype)))

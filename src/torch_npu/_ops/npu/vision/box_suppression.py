@@ -78,8 +78,7 @@ def nms_v4(
     """
     checks.require_shape("self", boxes, (None, 4))
     checks.require_shape("scores", scores, boxes.shape[:1])
-    checks.require_shape("iou_threshold", iou, (), (1,))
-    checks.require_shape("scores_threshold", lowest, (), (1,))
+    checks.require_shapes((), (1,), iou_threshold=iou, scores_threshold=lowest)
     checks.require(most >= 0, f"max_output_size is {most}, but it must not be negative.")
     checks.limit_dtype(checks.OLDER_FLOATS, self=boxes, scores=scores)
     indices = boxes.new_full([int(most)], 0 if pad else -1, dtype=torch.int32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
+from torch_npu._ops.define.forms import RESIZED
 from torch_npu._ops.define.gradients import Call, Gradient, named
 from torch_npu._ops.define.precision import wide
 from torch_npu._ops.define.registry import ALL_CHIPS, Function, operator
@@ -158,8 +159,8 @@ def _gradient(name: str) -> Gradient:
     return Gradient(backward)
 
 
-operator(f"npu_conv2d({_TENSORS}, {_DIRECT}) -> Tensor", ALL_CHIPS, with_out=True)(_forward(4))
-operator(f"npu_conv3d({_TENSORS}, {_DIRECT}) -> Tensor", ALL_CHIPS, with_out=True)(_forward(5))
+operator(f"npu_conv2d({_TENSORS}, {_DIRECT}) -> Tensor", ALL_CHIPS, out=RESIZED)(_forward(4))
+operator(f"npu_conv3d({_TENSORS}, {_DIRECT}) -> Tensor", ALL_CHIPS, out=RESIZED)(_forward(5))
 operator(f"npu_conv_transpose2d({_TENSORS}, {_TRANSPOSED}) -> Tensor", ALL_CHIPS)(_forward(4))
 for _name, _sizes in ("npu_convolution", _DIRECT), ("npu_convolution_transpose", _TRANSPOSED):
     operator(f"{_name}({_TENSORS}, {_sizes}) -> Tensor", ALL_CHIPS, gradient=_gradient(_name))(

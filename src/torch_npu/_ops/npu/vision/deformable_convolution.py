@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_npu._ops.define import checks
-from torch_npu._ops.define.gradients import Call, Gradient, named
+from torch_npu._ops.define.gradients import through
 from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.vision.convolution import Geometry, convolve, convolve_backward
 
@@ -51,10 +51,7 @@ class _Window:
         )
         channels, taps = x.shape[1], self.kernel_size[0] * self.kernel_size[1]
         for name, count in ("groups", self.groups), ("deformable_groups", self.deformable_groups):
-            checks.require(
-                count > 0 and channels % count == 0,
-                f"{name} is {count}, but it must divide the input's {channels} channels.",
-            )
+            checks.require_divides(name, count, channels, "the input's {} channels")
         checks.require_shape("weight", weight, (None, channels // self.groups, *self.kernel_size))
         sizes = []
         for axis, kernel in enumerate(self.kernel_size):
@@ -143,18 +140,11 @@ class _Samples:
         return pixels.flatten(1, 2).unflatten(2, (self.height, self.width)), planes.flatten(1, 4)
 
 
-def _gradient(call: Call, grad: Tensor) -> dict[str, Tensor]:
-    window = {field.name: getattr(call, field.name) for field in fields(_Window)}
-    backward = torch.ops.npu.npu_deformable_conv2dbk
-    found = backward(grad_output=grad, offset_out=call.results[1], **window)
-    return named("input weight offset bias", found)
-
-
 @operator(
     f"npu_deformable_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor? bias, {_WINDOW})"
     " -> (Tensor, Tensor)",
     ALL_CHIPS,
-    gradient=Gradient(_gradient, saved_results=[1]),
+    gradient=through("npu_deformable_conv2dbk", "input weight offset bias", offset_out=1),
 )
 def deformable_conv2d(call: _Forward) -> tuple[Tensor, Tensor]:
     """A convolution whose every tap reads from a shifted place.

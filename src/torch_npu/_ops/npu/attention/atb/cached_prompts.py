@@ -10,12 +10,6 @@ from torch_npu._ops.npu.attention import core, layouts
 from torch_npu._ops.npu.attention.atb import batches
 from torch_npu._ops.npu.attention.atb.batches import CACHED, HEADS, TABLE, Paged, PagedInto
 
-_ON_HOST = ["context_lens", "seq_len"]
-_ENCODER = (
-    "Tensor query, Tensor key, Tensor value, Tensor block_tables, SymInt[] seqlen, "
-    "SymInt[] kv_seqlen, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None, "
-    "Tensor? slopes=None, str? mask_type=None"
-)
 _ENCODER_NAMES = {
     "key": "key_cache", "value": "value_cache", "block_tables": "block_table", "seqlen": "seq_len",
     "kv_seqlen": "context_lens", "q_headnum": "num_heads", "kv_headnum": "num_kv_heads",
@@ -34,7 +28,6 @@ _ENCODER_MASKS: dict[object, int | None] = {
     f"_npu_paged_attention_splitfuse({CACHED}, {TABLE}, Tensor mask, Tensor seq_len, {HEADS}, "
     "Tensor(a!) out) -> ()",
     ALL_CHIPS,
-    host_arguments=_ON_HOST,
 )
 def splitfuse(call: PagedInto) -> None:
     """`_npu_paged_attention` with any number of new tokens a sequence, as in chunked prefill.
@@ -61,7 +54,6 @@ def splitfuse(call: PagedInto) -> None:
     f"_npu_paged_attention_splitfuse_v2({CACHED}, {TABLE}, Tensor mask, Tensor seq_len, "
     f"{HEADS}, *, int? mask_type=5, Tensor(a!) out) -> ()",
     ALL_CHIPS,
-    host_arguments=_ON_HOST,
 )
 def splitfuse_v2(call: PagedInto) -> None:
     """Causal `_npu_paged_attention_splitfuse`. The queries are their sequence's last tokens.
@@ -103,7 +95,6 @@ def _after_prefix(call: Paged, kind: object) -> batches.Masking:
     f"_npu_flash_attention_qlens({CACHED}, Tensor block_table, Tensor mask, Tensor seq_len, "
     f"Tensor context_lens, {HEADS}, Tensor(a!) out) -> ()",
     ALL_CHIPS,
-    host_arguments=_ON_HOST,
 )
 @operator(
     f"atb::_npu_flash_attention_prefix_v2.out({CACHED}, Tensor block_table, Tensor mask, "
@@ -138,15 +129,11 @@ def flash_attention_prefix(call: PagedInto) -> Tensor:
 
 
 @operator(
-    f"atb::npu_self_attention_prefix_encoder.out({_ENCODER}, Tensor(a!) output) -> Tensor(a!)",
+    "atb::npu_self_attention_prefix_encoder(Tensor query, Tensor key, Tensor value, "
+    "Tensor block_tables, SymInt[] seqlen, SymInt[] kv_seqlen, int q_headnum, float qk_scale, "
+    "int kv_headnum, *, Tensor? mask=None, Tensor? slopes=None, str? mask_type=None) -> Tensor",
     ALL_CHIPS,
-    form=Out("output"),
-    aliases=_ENCODER_NAMES,
-    missing=batches.ALIBI_BY_HEAD,
-)
-@operator(
-    f"atb::npu_self_attention_prefix_encoder({_ENCODER}) -> Tensor",
-    ALL_CHIPS,
+    out=Out("output"),
     aliases=_ENCODER_NAMES,
     missing=batches.ALIBI_BY_HEAD,
 )

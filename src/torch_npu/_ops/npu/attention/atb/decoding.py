@@ -27,13 +27,11 @@ _ACL_DTYPES = {1: torch.float16, 27: torch.bfloat16}
     f"_npu_paged_attention_get_workspace({CACHED}, {HEADS}, {TABLE}, Tensor(a!) out) -> Tensor",
     ALL_CHIPS,
     form=Workspace(),
-    host_arguments=["context_lens"],
 )
 @top_level_operator(
     f"_npu_paged_attention({CACHED}, {HEADS}, {TABLE}, Tensor(a!) out, *, "
     "Tensor? workspace=None) -> ()",
     ALL_CHIPS,
-    host_arguments=["context_lens"],
     no_effect="workspace",
 )
 def paged_attention(call: PagedInto) -> None:
@@ -108,7 +106,6 @@ class Latent(PagedInto):
     f"_npu_paged_attention_mla(Tensor query, Tensor key_cache, {HEADS}, {TABLE}, "
     "int mla_vheadsize, Tensor(a!) out) -> ()",
     ALL_CHIPS,
-    host_arguments=["context_lens"],
 )
 def paged_attention_mla(call: Latent) -> None:
     """`_npu_paged_attention` in which each value is the start of its key.
@@ -148,7 +145,6 @@ class Quantised(PagedInto):
     f"_npu_paged_attention_quant({CACHED}, {HEADS}, {TABLE}, int quant_type, int outdata_type, "
     "Tensor k_descale, Tensor v_descale, Tensor(a!) out) -> ()",
     ALL_CHIPS,
-    host_arguments=["context_lens"],
     missing=_OFFLINE.rstrip(","),
 )
 def paged_attention_quant(call: Quantised) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,12 +23,6 @@ _MLA_OPTIONS = (
 )
 _WITH_LSE = f"{_MLA}, bool return_lse, {_MLA_OPTIONS}"
 _NAME = "atb::npu_multi_head_latent_attention"
-_RING = (
-    "Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask, "
-    "Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, "
-    "float qk_scale=1, str? kernel_type=None, str? mask_type=None, str? input_layout=None, "
-    "str? calc_type=None"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +105,7 @@ def _attend(call: Call, lse_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     ALL_CHIPS,
     form=forms.Workspace(),
 )
-@operator(
-    f"{_NAME}.out({_MLA}, {_MLA_OPTIONS}, Tensor(a!) output) -> Tensor(a!)",
-    ALL_CHIPS,
-    form=forms.Out("output"),
-)
-@operator(f"{_NAME}({_MLA}, {_MLA_OPTIONS}) -> Tensor", ALL_CHIPS)
+@operator(f"{_NAME}({_MLA}, {_MLA_OPTIONS}) -> Tensor", ALL_CHIPS, out=forms.Out("output"))
 @operator(
     f"{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)",
     ALL_CHIPS,
@@ -205,17 +193,16 @@ def _check_lengths_are_on_the_host(*, seqlen: Tensor) -> None:
     checks.require(seqlen.is_cpu, f"seqlen is on {seqlen.device}, but it must be a CPU tensor.")
 
 
-_RING_OPTIONS: Any = {"host_arguments": ["seqlen"], "check_on_npu": _check_lengths_are_on_the_host}
-
-
 @operator(
-    f"atb::npu_ring_mla.out({_RING}, Tensor(a!) output, Tensor(b!) softmax_lse) "
-    "-> (Tensor(a!), Tensor(b!))",
+    "atb::npu_ring_mla(Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, "
+    "Tensor mask, Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, "
+    "Tensor? prev_lse=None, float qk_scale=1, str? kernel_type=None, str? mask_type=None, "
+    "str? input_layout=None, str? calc_type=None) -> (Tensor, Tensor)",
     ALL_CHIPS,
-    form=forms.Out("output", "softmax_lse"),
-    **_RING_OPTIONS,
+    out=forms.Out("output", "softmax_lse"),
+    check_on_npu=_check_lengths_are_on_the_host,
+    host_arguments=["seqlen"],
 )
-@operator(f"atb::npu_ring_mla({_RING}) -> (Tensor, Tensor)", ALL_CHIPS, **_RING_OPTIONS)
 def ring_mla(call: Ring) -> tuple[Tensor, Tensor]:
     """One step of ring attention for prompts: attends to some keys, and merges the earlier steps.
 

@@ -61,9 +61,7 @@ def _whole_mask(kind: object, mask: Tensor | None, batch: int, heads: int) -> ba
 
 
 @top_level_operator(
-    f"_npu_flash_attention({_QKV}, Tensor mask, {_SIZES}, Tensor(a!) out) -> ()",
-    ALL_CHIPS,
-    host_arguments=["seq_len"],
+    f"_npu_flash_attention({_QKV}, Tensor mask, {_SIZES}, Tensor(a!) out) -> ()", ALL_CHIPS
 )
 def flash_attention(call: Call) -> None:
     """Attention within each of several prompts that lie end to end.
@@ -129,7 +127,6 @@ def flash_attention_v2(call: Call) -> Tensor:
     f"_npu_flash_attention_v3({_QKV}, Tensor mask, {_SIZES}, *, int? mask_type=3, "
     "Tensor(a!) out) -> ()",
     ALL_CHIPS,
-    host_arguments=["seq_len"],
 )
 def flash_attention_v3(call: Call) -> None:
     """Causal `_npu_flash_attention`, whose mask does not grow with the length.
@@ -152,14 +149,11 @@ def flash_attention_v3(call: Call) -> None:
 
 
 @top_level_operator(
-    f"_npu_flash_attention_unpad({_QKV}, {_SIZES}, Tensor(a!) out) -> ()",
-    ALL_CHIPS,
-    host_arguments=["seq_len"],
+    f"_npu_flash_attention_unpad({_QKV}, {_SIZES}, Tensor(a!) out) -> ()", ALL_CHIPS
 )
 @top_level_operator(
     f"_npu_flash_attention_unpad_v2({_QKV}, {_SIZES}, *, int? kernel_type=0, Tensor(a!) out) -> ()",
     ALL_CHIPS,
-    host_arguments=["seq_len"],
 )
 def flash_attention_unpad(call: Call) -> None:
     """`_npu_flash_attention` with no mask, as for the patches of images.

@@ -70,14 +70,9 @@ def _through(backward: str, gives: str) -> Gradient:
 
 def _out_form(name: str, inputs: str, outputs: str, no_effect: str, **options: Any) -> Any:
     """Graph capture uses this form."""
-    kinds = [f"Tensor({letter}!)" for letter in "abcdef"[: len(outputs.split())]]
-    targets = ", ".join(map(" ".join, zip(kinds, outputs.split(), strict=True)))
-    workspace = "Tensor? workspace=None" + ("" if "*" in inputs else ", *")
-    schema = f"{name}.out({inputs.replace('SymInt', 'int')}, {workspace}, {targets})"
-    return operator(
-        f"{schema} -> ({', '.join(kinds)})", A2_A3, form=Out(*outputs.split()),
-        no_effect=f"{no_effect} workspace", host_arguments=_HOST_V3, **options,
-    )  # fmt: skip
+    out, unused = Out(*outputs.split()), f"{no_effect} workspace"
+    schema = out.declared(f"{name}.out({inputs.replace('SymInt', 'int')}, Tensor? workspace=None")
+    return operator(schema, A2_A3, form=out, no_effect=unused, host_arguments=_HOST_V3, **options)
 
 
 @operator(

@@ -241,10 +241,10 @@ class FusionBackward(FusionAttention):
         if out is None or maximum is None or total is None:
             checks.refuse("attention_in, softmax_max and softmax_sum are required.")
         (q, _, v), stored = self.operands, "TND" if self.packed else "BNSD"
-        for name, x in ("dy", self.dy), ("attention_in", out):
-            checks.require_shape(name, x, layouts.shape_in(self.layout, (*q.shape[:3], v.shape[3])))
-        for name, x in ("softmax_max", maximum), ("softmax_sum", total):
-            checks.require_shape(name, x, layouts.shape_in(stored, (*q.shape[:3], COPIES)))
+        shape = layouts.shape_in(self.layout, (*q.shape[:3], v.shape[3]))
+        checks.require_shapes(shape, dy=self.dy, attention_in=out)
+        shape = layouts.shape_in(stored, (*q.shape[:3], COPIES))
+        checks.require_shapes(shape, softmax_max=maximum, softmax_sum=total)
         checks.limit_same_dtype(checks.FLOATS, query=self.query, dy=self.dy, attention_in=out)
         checks.limit_dtype([torch.float32], softmax_max=maximum, softmax_sum=total)
         statistics = [maximum[..., :1], total[..., :1]]

@@ -145,8 +145,7 @@ def block_sparse_attention_backward(call: Backward) -> list[Tensor]:
     Evidence: op-plugin's op_plugin_functions.yaml, and the forward operator's page.
     """
     (operands, parts), shape, layout = _prepare(call), call.query.shape, call.q_input_layout
-    checks.require_shape("d_out", call.d_out, shape)
-    checks.require_shape("attention_out", call.attention_out, shape)
+    checks.require_shapes(shape, d_out=call.d_out, attention_out=call.attention_out)
     checks.require_shape("softmax_lse", call.softmax_lse, (*shape[:-1], 1))
     checks.limit_choice("the width of a head", shape[-1], [128])
     dout, *saved = layouts.all_by_head(

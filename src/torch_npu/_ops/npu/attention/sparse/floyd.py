@@ -125,8 +125,7 @@ def floyd_attention_backward(
     """
     inputs = q, k_ij, v_ij, k_jk, v_jk
     q, k_ij, v_ij, k_jk, v_jk = _checked(inputs, mask)
-    checks.require_shape("grad_output", dout, q.shape)
-    checks.require_shape("attention_out", out, q.shape)
+    checks.require_shapes(q.shape, grad_output=dout, attention_out=out)
     checks.require_shape("softmax_max", maximum, (*q.shape[:4], COPIES))
     checks.require_shape("softmax_sum", total, maximum.shape)
     dout = wide(dout)

@@ -190,8 +190,7 @@ def dense_loss(call: DenseLoss) -> list[Tensor]:
     indexer = _indexer(call)
     given = {"softmax_max_index": call.softmax_max_index}
     given["softmax_sum_index"] = call.softmax_sum_index
-    for name, tensor in given.items():
-        checks.require_shape(name, tensor, _statistics_shape(indexer, 1))
+    checks.require_shapes(_statistics_shape(indexer, 1), **given)
     checks.limit_choice("the width of query", call.query.shape[-1], [128])
     statistics = [tensor.reshape(indexer.q.shape[0], 1, -1, 1) for tensor in given.values()]
 

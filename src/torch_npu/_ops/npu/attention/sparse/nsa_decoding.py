@@ -91,8 +91,7 @@ class Step(nsa.Attention):
             checks.refuse("block_table is required.")
         pages.check_table("block_table", table, len(lengths))
         caches, page = {"key": self.key, "value": self.value}, (None, self.page_block_size)
-        for name, cache in caches.items():
-            checks.require_shape(name, cache, (*page, None), (*page, heads, None))
+        checks.require_shapes((*page, None), (*page, heads, None), **caches)
         k, v = (layouts.by_head(name, x.flatten(2), "BSH", heads) for name, x in caches.items())
         layouts.check_heads(q[:1], k[:1], v[:1])
         checks.limit_same_dtype(checks.HALVES, query=q, **caches)

@@ -223,8 +223,7 @@ def sparse_flash_attention_grad(call: Backward) -> tuple[Tensor, ...]:
     Evidence: op-plugin's SparseFlashAttentionGradKernelNpuOpApi.cpp.
     """
     _check_plain(call)
-    for name, tensor in ("d_out", call.d_out), ("out", call.out):
-        checks.require_shape(name, tensor, call.query.shape)
+    checks.require_shapes(call.query.shape, d_out=call.d_out, out=call.out)
     statistics = {"softmax_max": call.softmax_max, "softmax_sum": call.softmax_sum}
     for name, tensor in statistics.items():
         checks.require_shape(name, tensor, _statistics_shape(call.query))
