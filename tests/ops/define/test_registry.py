@@ -4,9 +4,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_npu
 from ops.harness import check, check_registration, leaves
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 from torch_npu._ops.define.gradients import RECOMPUTED, Call
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 ops = torch.ops.registry_test
 

@@ -5,14 +5,24 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from typing_extensions import dataclass_transform
+
 Function = Callable[..., Any]
 Arguments = dict[str, Any]  # by their names in the schema, and in its order
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Record:
+    """The arguments of a long schema. Each subclass is a frozen dataclass of keyword fields."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
 
 class Binding:
     """How one function takes the arguments called `names`.
 
-    A function whose only parameter is a dataclass gets them as that record's fields. Any other
+    A function whose only parameter is a `Record` gets them as that record's fields. Any other
     function's positional parameters are filled in order, under any names, and its keyword-only
     ones by name. `aliases` maps a name in the schema to that of a field or a keyword.
     """

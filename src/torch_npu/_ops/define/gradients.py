@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define.operator import Operator
+from torch_npu._ops.define.overload import Operator
 from torch_npu._ops.library import never_traced
 
 

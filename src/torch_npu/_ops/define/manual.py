@@ -4,7 +4,7 @@ import inspect
 import textwrap
 from collections.abc import Sequence
 
-from torch_npu._ops.define.operator import Operator
+from torch_npu._ops.define.overload import Operator
 
 
 def entry(overloads: Sequence[Operator]) -> str:

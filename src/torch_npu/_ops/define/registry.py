@@ -9,17 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch._library import simple_registry
 
-from torch_npu._chips.catalogue import A2_A3, A3, ALL_CHIPS, Family
+from torch_npu._chips.catalogue import Family
 from torch_npu._core import native
 from torch_npu._kernels.plan import Planner
 from torch_npu._ops import library
 from torch_npu._ops.define import gradients, manual, twins
 from torch_npu._ops.define.binding import Function
 from torch_npu._ops.define.forms import Form, OnCopies, Out, OutOfPlace
-from torch_npu._ops.define.operator import CHECKED_KEY, Operator
+from torch_npu._ops.define.overload import CHECKED_KEY, Operator
 from torch_npu._ops.planning import counted_launcher
-
-__all__ = ["A2_A3", "A3", "ALL_CHIPS", "Function", "operator", "wrapper"]
 
 _F = TypeVar("_F", bound=Function)
 _TAGS = (torch.Tag.pt2_compliant_tag,)

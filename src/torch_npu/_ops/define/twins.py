@@ -15,7 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch_npu._ops import library
 from torch_npu._ops.define.binding import Arguments, Function
 from torch_npu._ops.define.forms import Form, Run
-from torch_npu._ops.define.operator import Operator
+from torch_npu._ops.define.overload import Operator
 
 NAMESPACE = library.twins.ns
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_npu._chips.catalogue import Family
-from torch_npu._ops.define.registry import Function, operator
+from torch_npu._ops.define import operator
+from torch_npu._ops.define.binding import Function
 
 
 def top_level_operator(

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 
 
 def pack_bits(flags: Tensor, filler: int = 0) -> Tensor:

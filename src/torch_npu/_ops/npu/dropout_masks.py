@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._core import native
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 
 _DRAWS_PER_COUNTER = 8  # Philox gives 256 bits at a time, and an element takes 32
 _PIECE = 1 << 20  # elements made at a time; a multiple of 8

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide, wide_dtype
+from torch_npu._ops.define import checks, wide, wide_dtype
 from torch_npu._ops.npu.spans import packed
 
 # The kinds of group list: running totals, sizes, or (group, size) pairs.

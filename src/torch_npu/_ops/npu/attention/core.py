@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define import wide
 
 UNLIMITED = 1 << 40
 _LOWEST = torch.finfo(torch.float32).min

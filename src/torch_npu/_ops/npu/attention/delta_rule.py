@@ -1,21 +1,16 @@
 """The gated delta rule, a linear attention whose state is a matrix for each head."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.define import A2_A3, Record, checks, operator, wide
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.attention import layouts
 
 _CHUNK = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Call:
+class Call(Record):
     query: Tensor
     key: Tensor
     value: Tensor

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide_dtype
+from torch_npu._ops.define import checks, wide_dtype
 from torch_npu._ops.npu.attention import core
 from torch_npu._ops.npu.attention.layouts import Span
 

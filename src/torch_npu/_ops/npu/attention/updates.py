@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.define import A2_A3, checks, operator
 from torch_npu._ops.npu.attention import core, layouts
 
 

@@ -2,13 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, Record, checks, operator
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.cache import pages
 
@@ -24,8 +22,7 @@ _ATB_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class _Read:
+class _Read(Record):
     key_cache: Tensor
     value_cache: Tensor
     block_tables: Tensor

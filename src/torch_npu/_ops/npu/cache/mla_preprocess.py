@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, forms
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, forms, operator, wide
 from torch_npu._ops.npu.cache import pages
 from torch_npu._ops.npu.cache.latent import CACHE_MODES, latent_pages
 from torch_npu._ops.npu.layers.rms_norm import normalise

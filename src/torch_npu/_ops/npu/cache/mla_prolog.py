@@ -1,15 +1,13 @@
 """The projections, norms, rope and cache writes that precede multi-head latent attention."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, Record, checks, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.define.twins import HiddenWrites
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.cache import pages
@@ -55,8 +53,7 @@ _CACHE_QUANT_MODES = {
 }
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(Record):
     """The fields with defaults are those that only the third version has."""
 
     token_x: Tensor

@@ -1,13 +1,9 @@
 """Operators that rotate new keys and write them to a KV cache in one step."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, forms
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, Record, checks, forms, operator, wide
 from torch_npu._ops.define.twins import HiddenWrites
 from torch_npu._ops.npu.cache import pages
 from torch_npu._ops.npu.layers.rms_norm import normalise
@@ -226,8 +222,7 @@ def qkv_rms_norm_rope_cache(
     return tuple(flat) if is_output_qkv else (None, None, None)
 
 
-@dataclass(frozen=True)
-class _RopeQuant:
+class _RopeQuant(Record):
     x: Tensor
     cos: Tensor
     sin: Tensor

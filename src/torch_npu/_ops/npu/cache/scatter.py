@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.cache import pages
 

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from torch_npu._chips.catalogue import Family
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.binding import Arguments
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator, wide, wrapper
+from torch_npu._ops.define.binding import Arguments, Function
 from torch_npu._ops.define.forms import Form, Run
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, Function, operator, wrapper
 
 State = tuple[Tensor, Tensor, Tensor]
 _STATE = "Tensor(a!) var, Tensor(b!) m, Tensor(c!) v) -> (Tensor(a!), Tensor(b!), Tensor(c!))"

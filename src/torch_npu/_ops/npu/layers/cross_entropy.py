@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, checks, operator, wide, wide_dtype
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.precision import wide, wide_dtype
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.layers import cross_entropy_kernels as kernels
 
 _OPTIONS = (

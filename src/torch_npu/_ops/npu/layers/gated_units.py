@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.layers import kernels
 from torch_npu._ops.npu.layers.gelu import APPROXIMATIONS
 

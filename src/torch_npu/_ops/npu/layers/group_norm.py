@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import Call, Gradient, named
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 
 
 def _grouped(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.layers.rms_norm import norm_backward, normalised_dims
 
 

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.layers import kernels
 
 _SUM_ARGUMENTS = "Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06"

@@ -5,10 +5,8 @@ from torch import Tensor
 
 from torch_npu._chips import rules
 from torch_npu._chips.catalogue import Family
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import Call, through
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.define.twins import HiddenWrites
 from torch_npu._ops.npu.layers import kernels
 

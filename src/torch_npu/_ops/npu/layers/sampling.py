@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.define import A2_A3, checks, operator, wide
 
 _LARGEST_K = 1024
 _SEEDS = "q as the seeds of post_sample='multiNomial'"

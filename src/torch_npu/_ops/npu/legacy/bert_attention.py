@@ -1,16 +1,13 @@
 """The older attention operators, made for BERT. Tokens are rows: (batch * length, heads * size)."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, Record, checks, operator, wide
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.gradients import RECOMPUTED
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.bits import pack_bits
 from torch_npu._ops.npu.legacy.linear import product
 from torch_npu._ops.npu.legacy.masked_dropout import DRAWN, draw_bytes, drop
@@ -41,8 +38,7 @@ _MULTI_HEAD = (
 )
 
 
-@dataclass(frozen=True)
-class _MultiHead:
+class _MultiHead(Record):
     query: Tensor
     key: Tensor
     value: Tensor

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.npu.legacy.bert_attention import HALF, split_heads
 from torch_npu._ops.npu.legacy.linear import product
 

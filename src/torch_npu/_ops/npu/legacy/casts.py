@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import ALL_CHIPS, checks, dtype_codes, operator
 from torch_npu._ops.define.gradients import Call, Gradient
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.formats import get_npu_format
 
 _DTYPES = (

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 from torch_npu._ops.define.forms import RESIZED
 from torch_npu._ops.define.gradients import Call, Gradient
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.legacy.gather_scatter import scatter
 
 

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._chips import rules
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator, wrapper
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator, wrapper
 
 _STATUS_WORDS = 8
 _DEBUG_MODE = "mode=1, the overflow flags for debugging"

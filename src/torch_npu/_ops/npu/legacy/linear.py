@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide_dtype
 from torch_npu._ops.define.gradients import RECOMPUTED, Call, Gradient
-from torch_npu._ops.define.precision import wide_dtype
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,10 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import Call, Gradient, through
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.bits import pack_bits, unpack_bits
 
 DRAWN = "_npu_drawn"  # the namespace of those that take the draw as an extra argument

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.forms import RESIZED
 from torch_npu._ops.define.gradients import Call, Gradient
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 _CHANNEL_BLOCK = 16
 _RESHAPE = "Tensor self, int[] shape, bool can_refresh=False"

@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 
 def _check(x: Tensor, labels: Tensor) -> None:

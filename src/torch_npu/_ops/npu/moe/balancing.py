@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import A3, operator
+from torch_npu._ops.define import A3, checks, operator
 
 
 @operator(

@@ -1,12 +1,9 @@
 """A feed-forward block, for one expert or for several."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.define import A2_A3, Record, checks, dtype_codes, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.moe.expert_layers import ACTIVATIONS, Layer
 from torch_npu._ops.npu.quant import integers
@@ -19,8 +16,7 @@ _FIRST, _SECOND = (
 )  # the arguments that hold each layer's fields
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(Record):
     x: Tensor
     weight1: Tensor
     weight2: Tensor

@@ -1,15 +1,12 @@
 """Many matrix products in one call: one for each expert's rows, or for each share of k."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import ALL_CHIPS, Record, checks, dtype_codes, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups, spans
 from torch_npu._ops.npu.moe.expert_layers import ACTIVATIONS, Layer
 from torch_npu._ops.npu.quant import integers
@@ -23,8 +20,7 @@ _MAX_GROUPS = 1024
 MISSING = "the Ascend 950's types, and tuning_config[1]=1"
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(Record):
     x: list[Tensor]
     weight: list[Tensor]
     bias: list[Tensor] | None

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_npu._formats import Format, storage
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import A2_A3, checks, dtype_codes, operator
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.layers.gated_units import swiglu
 from torch_npu._ops.npu.moe.expert_layers import Layer

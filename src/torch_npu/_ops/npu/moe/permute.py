@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import Call, Gradient
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups
 
 MAX_TOP_K = 512

@@ -1,14 +1,12 @@
 """Routing for inference: copies each token to its experts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, Record, checks, dtype_codes, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.quant import integers
 
@@ -16,8 +14,7 @@ _UNQUANTISED, _STATIC, _DYNAMIC = -1, 0, 1
 _ASCEND_950_MODES = (*range(2, 10), *range(11, 18))
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(Record):
     x: Tensor
     expert_idx: Tensor
     scale: Tensor | None

@@ -7,10 +7,8 @@ permuted row. Without it, `sorted_indices` holds the permuted rows of each token
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import Call, Gradient
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.moe.permute import MAX_TOP_K, combine_backward
 

@@ -1,16 +1,13 @@
 """Matrix products fused with a collective, for tensor parallelism."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torch_npu._chips import rules
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, A3, Record, checks, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, A3, operator
 from torch_npu._ops.npu.parallel import groups
 from torch_npu._ops.npu.quant import integers
 
@@ -172,8 +169,7 @@ def _dequantised(
     return integers.dequantise(integers.product(x1, x2), scale, token_scale, bias)
 
 
-@dataclass(frozen=True)
-class _Split:
+class _Split(Record):
     """A call of the gathering or the scattering product. The vendor's pages call `self` x1."""
 
     self: Tensor

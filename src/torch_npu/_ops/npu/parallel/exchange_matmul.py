@@ -1,15 +1,12 @@
 """Matrix products fused with an all-to-all, for sequence and expert parallelism."""
 
 import functools
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A3, Record, checks, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A3, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.parallel import groups
 
@@ -36,8 +33,7 @@ _DENSE = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Dense:
+class _Dense(Record):
     x1: Tensor
     x2: Tensor
     hcom: str
@@ -140,8 +136,7 @@ _GROUPED = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Grouped:
+class _Grouped(Record):
     gmm_x: Tensor
     gmm_weight: Tensor
     hcom: str

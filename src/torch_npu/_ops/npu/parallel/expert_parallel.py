@@ -1,15 +1,12 @@
 """Sends tokens to the ranks that hold their experts, and brings the results back."""
 
 import functools
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, A3, checks, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, A3, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.layers import rms_norm
 from torch_npu._ops.npu.parallel import groups
@@ -48,7 +45,6 @@ _dispatch = functools.partial(
 _combine = functools.partial(_dispatch, no_effect="group_tp tp_rank_id tp_send_counts")
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Dispatch(Exchange):
     x: Tensor
     scales: Tensor | None
@@ -183,7 +179,6 @@ def dispatch(call: _Dispatch) -> tuple[Tensor, ...]:
     return results
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Combine(Exchange):
     expert_scales: Tensor
     expand_x: Tensor
@@ -335,7 +330,6 @@ def combine(call: _Combine) -> Tensor:
     return (total if shared is None else total + shared).to(x.dtype)
 
 
-@dataclass(frozen=True, kw_only=True)
 class _CombineAndNormalise(_Combine):
     residual_x: Tensor
     gamma: Tensor

@@ -6,9 +6,7 @@ The caller reduces the maxima and sums across devices between the first step and
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.define import A2_A3, checks, operator, wide
 from torch_npu._ops.npu.bits import pack_bits, unpack_bits
 
 

@@ -4,21 +4,17 @@ Each expert has a seat on a rank. The first ranks may each seat one copy of a sh
 others seat equal shares of the routed experts. A rank gets rows by seat, then sender, then token.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from torch_npu._chips import rules
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import A3
+from torch_npu._ops.define import A3, Record, checks
 from torch_npu._ops.npu import row_groups
 
 _ALGORITHMS = ("", "fullmesh", "fullmesh_v1", "fullmesh_v2", "hierarchy")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Exchange:
+class Exchange(Record):
     """The arguments that a dispatch and a combine share."""
 
     expert_ids: Tensor

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, wide
 from torch_npu._ops.define.forms import Out
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.layers import rope
 from torch_npu._ops.npu.layers.rms_norm import normalise

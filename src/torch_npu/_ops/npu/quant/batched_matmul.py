@@ -3,14 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, dtype_codes, operator, wide
 from torch_npu._ops.define.dtype_codes import INT4
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.define.twins import HiddenWrites
 from torch_npu._ops.npu.quant import integers
-from torch_npu._ops.npu.quant.integers import PACKED_SCALES
 from torch_npu._ops.npu.quant.matmul import MAX_INNER_SIZE, OPERANDS, limit_float_bias
 
 
@@ -73,7 +70,7 @@ def transpose_batchmatmul(
     y = (left @ right.to(left.dtype)).transpose(0, 1)
     if scale is not None:
         checks.require_shape("scale", scale, (batch * n,))
-        checks.limit_dtype(PACKED_SCALES, scale=scale)
+        checks.limit_dtype(integers.PACKED_SCALES, scale=scale)
         return integers.requantise(y.reshape(m, 1, batch * n) * integers.scale_values(scale), scale)
     if parts > 1:
         y = y.reshape(m, parts, batch * n // parts).transpose(0, 1)
@@ -233,8 +230,8 @@ def weight_quant_batchmatmul(
     checks.require_shape("antiquant_offset", offset, scale.shape)
     checks.require_shape("bias", bias, (n,), (1, n))
     checks.limit_dtype(checks.HALVES, x=x)
-    checks.limit_dtype((x.dtype, *PACKED_SCALES), antiquant_scale=scale)
-    is_packed = scale.dtype in PACKED_SCALES
+    checks.limit_dtype((x.dtype, *integers.PACKED_SCALES), antiquant_scale=scale)
+    is_packed = scale.dtype in integers.PACKED_SCALES
     checks.limit_dtype([torch.int32 if is_packed else x.dtype], antiquant_offset=offset)
     limit_float_bias(x, bias=bias)
 
@@ -245,7 +242,7 @@ def weight_quant_batchmatmul(
         return values.to(x.dtype)
     checks.require_shape("quant_scale", quant_scale, *by_column)
     checks.require_shape("quant_offset", quant_offset, quant_scale.shape)
-    checks.limit_dtype((torch.float32, *PACKED_SCALES), quant_scale=quant_scale)
+    checks.limit_dtype((torch.float32, *integers.PACKED_SCALES), quant_scale=quant_scale)
     checks.limit_dtype([torch.float32], quant_offset=quant_offset)
     return integers.requantise(
         values * integers.scale_values(quant_scale), quant_scale, quant_offset

@@ -1,20 +1,17 @@
 """Convolution of int8 images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import ALL_CHIPS, Record, checks, dtype_codes, operator
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.quant import integers
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(Record):
     input: Tensor
     weight: Tensor
     scale: Tensor

@@ -1,22 +1,15 @@
 """Quantisation with scales that are found from the values."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.dtype_codes import INT4
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, Record, checks, dtype_codes, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.quant import integers
-from torch_npu._ops.npu.quant.integers import INT8_OR_INT4
 from torch_npu._ops.npu.quant.quantise import scaled_by_group
 
 
-@dataclass(frozen=True)
-class _ByToken:
+class _ByToken(Record):
     input: Tensor
     smooth_scales: Tensor | None
     group_index: Tensor | None
@@ -27,7 +20,7 @@ class _ByToken:
     def smoothed(self) -> tuple[Tensor, torch.dtype]:
         """The values to quantise, and the dtype to give them."""
         x, scales, ends = self.input, self.smooth_scales, self.group_index
-        target = dtype_codes.decode("dst_type", self.dst_type, INT8_OR_INT4)
+        target = dtype_codes.decode("dst_type", self.dst_type, integers.INT8_OR_INT4)
         if self.quant_mode in ("pertensor", "perchannel"):
             checks.absent(f"quant_mode={self.quant_mode!r}")
         checks.require_choice("quant_mode", self.quant_mode, ["pertoken"])
@@ -203,7 +196,7 @@ def kronecker_quant(
     Evidence: op-plugin's KroneckerQuantKernelNpuOpApi.cpp, _op_plugin_docs.py and
     test_npu_kronecker_quant.py. The bound of 256 is from vllm-ascend's w4a4_mxfp4_flatquant.py.
     """
-    dtype_codes.decode("dst_dtype", dst_dtype, (torch.int32, INT4))
+    dtype_codes.decode("dst_dtype", dst_dtype, (torch.int32, dtype_codes.INT4))
     dtype_codes.refuse_overrides(dst_type_max=dst_type_max or None)
     ratio = 1.0 if clip_ratio is None else clip_ratio
     checks.require(0 < ratio <= 1, f"clip_ratio is {ratio}, but it must be above 0 and at most 1.")
@@ -215,7 +208,7 @@ def kronecker_quant(
         checks.limit_range(f"size {dim} of x", x.shape[dim], 1, 256)
     values = wide(left) @ (wide(x) @ wide(right))
     scale = integers.row_peaks(values.flatten(1)) * (ratio / 7)
-    return integers.quantise(values / scale[:, None, None], INT4), scale.float()
+    return integers.quantise(values / scale[:, None, None], dtype_codes.INT4), scale.float()
 
 
 @operator(
@@ -245,7 +238,7 @@ def rotate_quant(
 
     Evidence: op-plugin's torch_npu-npu_rotate_quant.md.
     """
-    target = dtype_codes.decode("dst_dtype", dst_dtype, INT8_OR_INT4)
+    target = dtype_codes.decode("dst_dtype", dst_dtype, integers.INT8_OR_INT4)
     checks.require_choice("axis", axis, (-1, 1, None))
     if round_mode not in ("rint", None):
         checks.absent(f"round_mode={round_mode!r}")

@@ -5,9 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import checks, wide, wide_dtype
 from torch_npu._ops.define.dtype_codes import INT4
-from torch_npu._ops.define.precision import wide, wide_dtype
 
 SCALE_DTYPES = (torch.float32, torch.bfloat16)
 PACKED_SCALES = (torch.int64, torch.uint64)

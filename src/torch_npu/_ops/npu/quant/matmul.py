@@ -1,17 +1,12 @@
 """Matrix products of int8 or packed int4 tensors, and of floating inputs with such weights."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from torch_npu._formats import Format, storage
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, Record, checks, dtype_codes, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.quant import integers
-from torch_npu._ops.npu.quant.integers import PACKED_SCALES, SCALE_DTYPES
 
 OPERANDS = (torch.int8, torch.int32)
 RESULTS = (torch.int8, *checks.HALVES, torch.int32)
@@ -57,8 +52,7 @@ def _sums(a: Tensor, b: Tensor, bias: Tensor | None, **scales: Tensor | None) ->
     return sums
 
 
-@dataclass(frozen=True)
-class _Matmul:
+class _Matmul(Record):
     x1: Tensor
     x2: Tensor
     scale: Tensor
@@ -72,12 +66,12 @@ class _Matmul:
 def _limit_dtypes(call: _Matmul, result: torch.dtype) -> None:
     """The combinations that the chip has kernels for, with scales by column or by tensor."""
     offset, token_scale = call.offset, call.pertoken_scale
-    scales: tuple[torch.dtype, ...] = (torch.float32, *PACKED_SCALES)
+    scales: tuple[torch.dtype, ...] = (torch.float32, *integers.PACKED_SCALES)
     biases: tuple[torch.dtype, ...] = (torch.int32,)
     if result == torch.int32:
-        scales = SCALE_DTYPES
+        scales = integers.SCALE_DTYPES
     elif result == torch.bfloat16:
-        scales, biases = SCALE_DTYPES, (torch.int32, torch.bfloat16, torch.float32)
+        scales, biases = integers.SCALE_DTYPES, (torch.int32, torch.bfloat16, torch.float32)
     elif token_scale is not None:
         scales, biases = (torch.float32,), (torch.int32, *checks.FLOATS)
     context = f"for {str(result).removeprefix('torch.')} output"
@@ -110,7 +104,7 @@ def _product_by_groups(call: _Matmul, a: Tensor, b: Tensor) -> Tensor:
         case = "when x1 is int8 and x2 is packed int4" if mixed else "with a 2-D scale"
         checks.refuse(f"offset is needed {case}.")
     checks.require_shape("offset", offset, (n,) if mixed else scale.shape)
-    checks.limit_dtype(PACKED_SCALES if mixed else [torch.float32], scale=scale)
+    checks.limit_dtype(integers.PACKED_SCALES if mixed else [torch.float32], scale=scale)
     checks.limit_dtype([torch.float32 if mixed else torch.float16], offset=offset)
     if mixed:
         return integers.mixed_product(a, b, scale, offset) * token_scale.reshape(m, 1)
@@ -223,7 +217,7 @@ def quant_matmul_gelu(
     checks.require(x1.dtype == x2.dtype, "x1 and x2 must have one dtype.")
     checks.require_shape("x1_scale", x1_scale, a.shape[-2:-1])
     checks.limit_dtype([torch.float32], x1_scale=x1_scale)
-    checks.limit_dtype(SCALE_DTYPES, x2_scale=x2_scale)
+    checks.limit_dtype(integers.SCALE_DTYPES, x2_scale=x2_scale)
     checks.limit_dtype((torch.int32, *(checks.FLOATS if x1.itemsize == 1 else ())), bias=bias)
     sums = _sums(a, b, bias, x2_scale=x2_scale)
     values = integers.dequantise(sums, x2_scale, x1_scale, bias)

@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, dtype_codes, operator, wide
 from torch_npu._ops.define.forms import Out
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.layers.rms_norm import normalise
 from torch_npu._ops.npu.quant import integers
 from torch_npu._ops.npu.quant.atb_layers import normalise_with_bias
-from torch_npu._ops.npu.quant.integers import INT8_OR_INT4
 
 
 def _add_and_normalise(
@@ -70,7 +67,7 @@ def rms_norm_quant(
     Evidence: op-plugin's torch_npu-npu_rms_norm_quant.md, test_npu_rms_norm_quant.py and
     test__npu_quant_rms_norm.py.
     """
-    target = dtype_codes.decode("dst_dtype", dst_dtype, INT8_OR_INT4)
+    target = dtype_codes.decode("dst_dtype", dst_dtype, integers.INT8_OR_INT4)
     checks.require(x.dim() > 0, "x must have at least one dimension.")
     checks.require_shapes((1,), scale=scale, offset=offset)
     checks.limit_same_dtype(checks.HALVES, x=x, gamma=gamma, beta=beta, scale=scale)
@@ -179,7 +176,7 @@ def add_rms_norm_dynamic_quant(
 
     Evidence: op-plugin's torch_npu-npu_add_rms_norm_dynamic_quant.md.
     """
-    target = dtype_codes.decode("y_dtype", y_dtype, INT8_OR_INT4)
+    target = dtype_codes.decode("y_dtype", y_dtype, integers.INT8_OR_INT4)
     checks.require_rank("x1", x1, *range(2, 9))
     checks.require_rank("gamma", gamma, 1)
     wanted = output_mask or [True, smooth_scale1 is not None and smooth_scale2 is not None]

@@ -4,13 +4,10 @@ import torch
 from torch import Tensor
 
 from torch_npu._formats import Format, storage
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, dtype_codes, operator, wide
 from torch_npu._ops.define.dtype_codes import INT4
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.quant import integers
-from torch_npu._ops.npu.quant.integers import INT8_OR_INT4, SCALE_DTYPES
 
 
 def _along(name: str, values: Tensor | None, x: Tensor, axis: int) -> Tensor | None:
@@ -61,11 +58,11 @@ def quantize(
     checks.limit_rank("self", x, *range(1, 9))
     if div_mode:
         target = dtype_codes.decode("dtype", dtype, (torch.int8, torch.uint8, torch.int32))
-        checks.limit_dtype((*SCALE_DTYPES, x.dtype), scales=scales)
+        checks.limit_dtype((*integers.SCALE_DTYPES, x.dtype), scales=scales)
         offsets = (torch.int8, torch.uint8, torch.int32, torch.bfloat16)
         checks.limit_dtype(offsets, zero_points=zero_points)
     else:
-        target = dtype_codes.decode("dtype", dtype, (*INT8_OR_INT4, torch.int32))
+        target = dtype_codes.decode("dtype", dtype, (*integers.INT8_OR_INT4, torch.int32))
         target = INT4 if target == torch.int32 else target
         like_x = checks.FLOATS if x.dtype == torch.float32 else [x.dtype]
         checks.limit_same_dtype(like_x, scales=scales, zero_points=zero_points)
@@ -103,7 +100,7 @@ def anti_quant(
     dtype_codes.decode("src_dtype", src_dtype, [INT4 if x.dtype == torch.int32 else torch.int8])
     target = dtype_codes.decode("dst_dtype", dst_dtype, checks.FLOATS)
     checks.limit_choice("dst_dtype", target, checks.HALVES)
-    checks.limit_same_dtype(SCALE_DTYPES, scale=scale, offset=offset)
+    checks.limit_same_dtype(integers.SCALE_DTYPES, scale=scale, offset=offset)
     checks.limit_rank("x", x, *range(9))
     values = integers.unpack_int4(x)
     checks.require_shape("scale", scale, (1,), values.shape[-1:])
@@ -153,7 +150,7 @@ def group_quant(
 
     Evidence: op-plugin's torch_npu-npu_group_quant.md.
     """
-    target = dtype_codes.decode("dst_dtype", dst_dtype, INT8_OR_INT4)
+    target = dtype_codes.decode("dst_dtype", dst_dtype, integers.INT8_OR_INT4)
     checks.require_rank("x", x, 2)
     checks.require_shape("offset", offset, (1,), ())
     checks.limit_dtype(checks.FLOATS, x=x)

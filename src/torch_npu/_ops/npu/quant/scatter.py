@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, dtype_codes, operator
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.quant import integers
-from torch_npu._ops.npu.quant.integers import SCALE_DTYPES
 
 
 @operator(
@@ -66,7 +64,7 @@ def quant_scatter_(
     for name, values in (("quant_scales", quant_scales), ("quant_zero_points", quant_zero_points)):
         checks.require(values is None or values.numel() == width, f"{name} needs {width} elements.")
     checks.limit_dtype(checks.HALVES, updates=updates)
-    checks.limit_dtype(SCALE_DTYPES, quant_scales=quant_scales)
+    checks.limit_dtype(integers.SCALE_DTYPES, quant_scales=quant_scales)
     checks.limit_dtype((torch.bfloat16, torch.int32), quant_zero_points=quant_zero_points)
     checks.limit_multiple("the size of a row of updates in bytes", width * updates.itemsize, 32)
     offset = None if quant_zero_points is None else quant_zero_points.flatten()

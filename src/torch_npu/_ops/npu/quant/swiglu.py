@@ -5,9 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
+from torch_npu._ops.define import A2_A3, checks, dtype_codes, operator, wide
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.layers.gated_units import clipped_swiglu, swiglu
 from torch_npu._ops.npu.quant import integers

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.npu.vision.box_overlap import Boxes
 
 _STATISTICS = ", ".join(f"float {name}{i}" for name in ("means", "stds") for i in range(4))
@@ -278,8 +276,7 @@ def grid_assign_positive(
     checks.require_shape("overlaps", overlaps, (None, assigned.shape[0]))
     trues, boxes = overlaps.shape
     checks.require_shape("box_responsible_flags", flags, (boxes,))
-    checks.require_shape("max_overlaps", best, (boxes,))
-    checks.require_shape("argmax_overlaps", best_true, (boxes,))
+    checks.require_shapes((boxes,), max_overlaps=best, argmax_overlaps=best_true)
     checks.require_shapes((trues,), gt_max_overlaps=true_best, gt_argmax_overlaps=true_best_box)
     checks.limit_same_dtype(
         checks.OLDER_FLOATS,

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_npu._chips.quirks import Quirk
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import RECOMPUTED
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 _EPSILON = 1e-9
 _SIDE_EPSILON = 0.01  # npu_iou lengthens each side by this, except in the intersection

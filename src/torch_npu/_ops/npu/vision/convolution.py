@@ -1,17 +1,15 @@
 """The older convolution operators. Only the two that take either rank have gradients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, Record, checks, operator, wide
+from torch_npu._ops.define.binding import Function
 from torch_npu._ops.define.forms import RESIZED
 from torch_npu._ops.define.gradients import Call, Gradient, named
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, Function, operator
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -44,8 +42,7 @@ def convolve_backward(
     return tuple(g.to(x.dtype) if want else None for g, want in zip(found, wanted, strict=True))
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Convolution:
+class _Convolution(Record):
     """The arguments of any of these operators, forward or backward."""
 
     input: Tensor

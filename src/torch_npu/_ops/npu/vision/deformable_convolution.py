@@ -2,15 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, Record, checks, operator
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.vision.convolution import Geometry, convolve, convolve_backward
 
 _WINDOW = (
@@ -19,8 +17,7 @@ _WINDOW = (
 )
 
 
-@dataclass(frozen=True)
-class _Window:
+class _Window(Record):
     input: Tensor
     weight: Tensor
     offset: Tensor
@@ -64,12 +61,10 @@ class _Window:
         checks.limit_range("the size of one filter of weight", taps * weight.shape[1], 1, 65535)
 
 
-@dataclass(frozen=True)
 class _Forward(_Window):
     bias: Tensor | None
 
 
-@dataclass(frozen=True)
 class _Backward(_Window):
     grad_output: Tensor
     offset_out: Tensor

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, operator
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator
 from torch_npu._ops.npu.legacy.masked_dropout import DRAWN
 
 _CHOICE = "npu_random_choice_with_mask(Tensor x, int count=256, int seed=0, int seed2=0"

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator, wide
 from torch_npu._ops.define.gradients import Call, Gradient
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 
 
 class _Region(NamedTuple):

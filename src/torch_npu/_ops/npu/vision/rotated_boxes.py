@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 from torch_npu._ops.npu.vision.box_overlap import Boxes
 
 _NOISE = 1e-12  # relative to a box's area, what is left when a disjoint outline's terms cancel

@@ -2,21 +2,17 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, forms
-from torch_npu._ops.define.precision import wide_dtype
+from torch_npu._ops.define import Record, checks, forms, wide_dtype
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
-from torch_npu._ops.npu.attention.layouts import Span
-from torch_npu._ops.npu.attention.sparse_modes import Mode
 from torch_npu._ops.npu.cache import pages
 
 # From a sequence's place. The span's batch is its number, and the columns start at 0.
-Masking = Callable[[Span], core.Pattern]
+Masking = Callable[[layouts.Span], core.Pattern]
 Keys = Iterable[Sequence[Tensor]]  # each sequence's keys and values, by head
 Lengths = Tensor | Sequence[int]
 
@@ -27,8 +23,7 @@ HEADS = "int num_kv_heads, int num_heads, float scale_value"
 TABLE = "Tensor block_table, Tensor context_lens"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Queries:
+class Queries(Record):
     query: Tensor
     num_heads: int
     num_kv_heads: int
@@ -49,12 +44,12 @@ def by_head(name: str, tensor: Tensor, heads: int) -> Tensor:
     return layouts.by_head(name, tensor, "TH" if tensor.dim() == 2 else "TND", heads)
 
 
-def unmasked(span: Span) -> core.Pattern:
+def unmasked(span: layouts.Span) -> core.Pattern:
     return core.Pattern()
 
 
-def causal(span: Span) -> core.Pattern:
-    return sparse_modes.pattern(Mode.BOTTOM_RIGHT_CAUSAL, span)
+def causal(span: layouts.Span) -> core.Pattern:
+    return sparse_modes.pattern(sparse_modes.Mode.BOTTOM_RIGHT_CAUSAL, span)
 
 
 def attend(
@@ -66,7 +61,7 @@ def attend(
         (name, given), tokens = counts, q.shape[2]
         runs = spans.packed(name, [1] * tokens if given is None else given, tokens, totals=False)
         for number, (rows, (k, v)) in enumerate(zip(runs, keys, strict=True)):
-            span = Span(slice(0, 1), rows, slice(0, k.shape[2]))
+            span = layouts.Span(slice(0, 1), rows, slice(0, k.shape[2]))
             pattern = masking(span._replace(batches=slice(number, number + 1)))
             yield span, k, v, pattern._replace(scale=scale)
 
@@ -115,7 +110,7 @@ def added(mask: Tensor, rows_are_packed: bool = False) -> Masking:
     """`mask` is (batch or 1, heads or 1, queries, keys), or lacks the first of those."""
     table = mask[(None,) * (4 - mask.dim())]
 
-    def masking(span: Span) -> core.Pattern:
+    def masking(span: layouts.Span) -> core.Pattern:
         window = span if rows_are_packed else span._replace(rows=slice(0, span.size[0]))
         term = window.part_of("mask", table)
         return core.Pattern(hidden=term) if mask.dtype == torch.bool else core.Pattern(bias=term)
@@ -154,7 +149,6 @@ def compressed(call: Queries, kind: object) -> Masking:
     return lambda span: causal(span)._replace(bias=functools.partial(alibi, causal(span).after))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Paged(Queries):
     key_cache: Tensor
     block_table: Tensor
@@ -194,7 +188,6 @@ class Paged(Queries):
         return found.out
 
 
-@dataclass(frozen=True, kw_only=True)
 class PagedInto(Paged):
     out: Tensor
 

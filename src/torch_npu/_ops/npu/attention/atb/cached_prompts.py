@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 from torch_npu._ops.define.forms import Out
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.attention import core, layouts
 from torch_npu._ops.npu.attention.atb import batches

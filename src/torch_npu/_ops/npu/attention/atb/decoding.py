@@ -5,9 +5,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 from torch_npu._ops.define.forms import Workspace
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.attention.atb import batches
 from torch_npu._ops.npu.attention.atb.batches import CACHED, HEADS, TABLE, PagedInto
@@ -97,7 +96,6 @@ def paged_attention_v2(call: PagedInto) -> Tensor:
     return call.fill(batches.unmasked if mask is None else batches.added(mask))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Latent(PagedInto):
     mla_vheadsize: int
 
@@ -132,7 +130,6 @@ def paged_attention_mla(call: Latent) -> None:
     dataclasses.replace(call, value_cache=cache[..., :width]).fill()
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Quantised(PagedInto):
     value_cache: Tensor
     quant_type: int

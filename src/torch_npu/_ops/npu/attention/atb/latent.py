@@ -1,14 +1,11 @@
 """ATB's multi-head latent attention, whose queries and keys come with separate rope parts."""
 
 import functools
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, forms
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, Record, checks, forms, operator, wide
 from torch_npu._ops.npu.attention import core, layouts, sparse_modes
 from torch_npu._ops.npu.attention.atb import batches
 from torch_npu._ops.npu.cache.latent import CACHE_MODES, latent_pages
@@ -25,8 +22,7 @@ _WITH_LSE = f"{_MLA}, bool return_lse, {_MLA_OPTIONS}"
 _NAME = "atb::npu_multi_head_latent_attention"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Latent:
+class Latent(Record):
     q_nope: Tensor
     q_rope: Tensor
     k_rope: Tensor
@@ -39,7 +35,6 @@ class Latent:
         checks.require_shape("q_rope", self.q_rope, (*self.q_nope.shape[:2], None))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Call(Latent):
     ctkv: Tensor
     block_tables: Tensor
@@ -54,7 +49,6 @@ class Call(Latent):
     return_lse: bool | None = None  # None in the forms that have one result
 
 
-@dataclass(frozen=True, kw_only=True)
 class Into(Call):
     output: Tensor
     lse: Tensor
@@ -156,7 +150,6 @@ def latent_attention_into(call: Into) -> tuple[Tensor, Tensor]:
     return forms.Out(*targets)(lambda _: _attend(call, call.lse.dtype), targets)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Ring(Latent):
     k_nope: Tensor
     value: Tensor

@@ -1,12 +1,9 @@
 """ATB's attention for prompts, whose sequences are packed end to end."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.registry import ALL_CHIPS, operator
+from torch_npu._ops.define import ALL_CHIPS, checks, operator
 from torch_npu._ops.npu.atb import top_level_operator
 from torch_npu._ops.npu.attention import layouts
 from torch_npu._ops.npu.attention.atb import batches
@@ -16,7 +13,6 @@ _SIZES = "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads"
 _LEFT_ALIGNED = "mask_type 6, the left-aligned ALiBi mask,"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Call(batches.Queries):
     key: Tensor
     value: Tensor

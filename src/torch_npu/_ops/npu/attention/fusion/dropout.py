@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide_dtype
+from torch_npu._ops.define import checks, wide_dtype
 from torch_npu._ops.npu.attention import core
 from torch_npu._ops.npu.attention.layouts import Span
 

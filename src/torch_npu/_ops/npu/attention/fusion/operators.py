@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, checks, operator
 from torch_npu._ops.define.forms import Out
 from torch_npu._ops.define.gradients import Gradient, through
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention.fusion.passes import FusionAttention, FusionBackward
 from torch_npu._ops.npu.dropout_masks import MaskStream, draw_seed_and_offset
 

@@ -2,27 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide_dtype
+from torch_npu._ops.define import Record, checks, wide_dtype
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.attention import core, layouts, ragged
 from torch_npu._ops.npu.attention.fusion import dropout, position_bias
 from torch_npu._ops.npu.attention.fusion.masks import Masking
-from torch_npu._ops.npu.attention.layouts import COPIES, Span
 from torch_npu._ops.npu.dropout_masks import MaskStream
 
 _LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")
 
 
-@dataclass(frozen=True, kw_only=True)
-class FusionAttention:
+class FusionAttention(Record):
     """One call, checked. The fields have the names of `npu_fusion_attention_v2`'s arguments."""
 
     query: Tensor
@@ -96,7 +92,7 @@ class FusionAttention:
         return q, k, v
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[layouts.Span]:
         """Empty while tracing, if the lengths came as tensors."""
         q, k, _ = self.operands
         given = {"actual_seq_qlen": self.actual_seq_qlen, "actual_seq_kvlen": self.actual_seq_kvlen}
@@ -109,7 +105,7 @@ class FusionAttention:
             return []
         if self.packed or (self.masking.differs_by_batch and q.shape[0]):
             return layouts.find_spans(q, k, self.packed, *lengths)
-        return [Span(slice(0, q.shape[0]), slice(0, q.shape[2]), slice(0, k.shape[2]))]
+        return [layouts.Span(slice(0, q.shape[0]), slice(0, q.shape[2]), slice(0, k.shape[2]))]
 
     @property
     def numels(self) -> int:
@@ -126,7 +122,7 @@ class FusionAttention:
         out, *statistics = ragged.forward(*self.operands, self._parts(stream))
         if self.packed:
             statistics = [self._reorder(layouts.from_heads(x, "TND")) for x in statistics]
-        maximum, total = (x.expand(*x.shape[:-1], COPIES) for x in statistics)
+        maximum, total = (x.expand(*x.shape[:-1], layouts.COPIES) for x in statistics)
         return layouts.from_heads(out, self.layout), maximum, total
 
     def _by_head(self, name: str, tensor: Tensor, heads: int) -> Tensor:
@@ -174,7 +170,7 @@ class FusionAttention:
         if self.pse is not None:
             position_bias.check_shape(self.pse, self.pse_type, *sizes, self.packed)
 
-    def _scores_in(self, span: Span) -> int:
+    def _scores_in(self, span: layouts.Span) -> int:
         return spans.size(span.batches) * self.head_num * math.prod(span.size)
 
     def _parts(self, stream: MaskStream, dpse: Tensor | None = None) -> ragged.Parts:
@@ -208,7 +204,6 @@ class FusionAttention:
         )  # fmt: skip
 
 
-@dataclass(frozen=True, kw_only=True)
 class FusionBackward(FusionAttention):
     dy: Tensor
     attention_in: Tensor | None
@@ -243,7 +238,7 @@ class FusionBackward(FusionAttention):
         (q, _, v), stored = self.operands, "TND" if self.packed else "BNSD"
         shape = layouts.shape_in(self.layout, (*q.shape[:3], v.shape[3]))
         checks.require_shapes(shape, dy=self.dy, attention_in=out)
-        shape = layouts.shape_in(stored, (*q.shape[:3], COPIES))
+        shape = layouts.shape_in(stored, (*q.shape[:3], layouts.COPIES))
         checks.require_shapes(shape, softmax_max=maximum, softmax_sum=total)
         checks.limit_same_dtype(checks.FLOATS, query=self.query, dy=self.dy, attention_in=out)
         checks.limit_dtype([torch.float32], softmax_max=maximum, softmax_sum=total)

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define import checks, wide
 from torch_npu._ops.npu.attention.core import Block
 from torch_npu._ops.npu.attention.layouts import Span
 

@@ -6,16 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define import checks, wide
 from torch_npu._ops.npu.attention import core, layouts
 from torch_npu._ops.npu.attention.infer import masks, scales
 from torch_npu._ops.npu.attention.infer.call import Call
-from torch_npu._ops.npu.attention.layouts import Span
 from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 from torch_npu._ops.npu.quant.integers import unpack_int4
 
-_Reader = Callable[[int, Span], Tensor]  # gives a sequence's keys or values, by head
+_Reader = Callable[[int, layouts.Span], Tensor]  # gives a sequence's keys or values, by head
 
 
 def infer(call: Call) -> tuple[Tensor, Tensor]:
@@ -61,7 +59,7 @@ def _queries(call: Call) -> Tensor:
 def _reader(call: Call, name: str, own: Tensor, shared: Tensor | None, prefix: int) -> _Reader:
     view, table = call.keys_view(name, own), call.block_table
 
-    def read(number: int, span: Span) -> Tensor:
+    def read(number: int, span: layouts.Span) -> Tensor:
         if table is not None:
             return unpack_int4(layouts.from_pages(view, table[number], span.size[1], call.kv_heads))
         tokens = view[span.batches, span.columns]

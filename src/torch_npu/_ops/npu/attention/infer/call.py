@@ -1,13 +1,12 @@
 """The arguments of the inference attention operators, under the names of the first fused one."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks, dtype_codes
+from torch_npu._ops.define import Record, checks, dtype_codes
 from torch_npu._ops.npu.attention import layouts
 from torch_npu._ops.npu.cache import pages
 
@@ -17,8 +16,7 @@ LAYOUTS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Geometry:
+class Geometry(Record):
     """The arguments that settle the shapes and dtypes of the results."""
 
     query: Tensor
@@ -114,7 +112,6 @@ class Geometry:
         return self.query.new_zeros(shape, dtype=dtype), lse
 
 
-@dataclass(frozen=True, kw_only=True)
 class Call(Geometry):
     """A default is for the operators that lack the argument."""
 

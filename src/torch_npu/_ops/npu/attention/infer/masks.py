@@ -10,7 +10,6 @@ from torch_npu._ops.define import checks
 from torch_npu._ops.npu import spans
 from torch_npu._ops.npu.attention import core, layouts, sparse_modes
 from torch_npu._ops.npu.attention.infer.call import Call
-from torch_npu._ops.npu.attention.layouts import Span
 from torch_npu._ops.npu.attention.sparse_modes import Mode
 from torch_npu._ops.npu.cache import pages
 
@@ -18,7 +17,7 @@ _COMPRESSED_MODES = (Mode.TOP_LEFT_CAUSAL, Mode.BOTTOM_RIGHT_CAUSAL, Mode.BAND)
 _COMPRESSED_SHAPES = ((2048, 2048), (1, 2048, 2048), (1, 1, 2048, 2048))
 
 
-def find_spans(call: Call) -> list[Span]:
+def find_spans(call: Call) -> list[layouts.Span]:
     """One for each sequence. The columns of paged keys start at 0."""
     ends, key_lengths = call.actual_seq_lengths or [], call.actual_seq_lengths_kv or []
     room = core.UNLIMITED if call.paged else call.keys_view("key", call.key).shape[1]
@@ -109,7 +108,7 @@ def _is_compressed(call: Call, mask: Tensor) -> bool:
     )
 
 
-def patterns(call: Call, found: list[Span], prefix: int) -> Iterator[core.Pattern]:
+def patterns(call: Call, found: list[layouts.Span], prefix: int) -> Iterator[core.Pattern]:
     """For each sequence in turn. Its keys follow `prefix` shared ones."""
     mask, mode, tree = call.atten_mask, call.sparse_mode, call.sparse_mode == Mode.TREE
     left_padded = call.query_padding_size is not None or call.kv_padding_size is not None
@@ -127,7 +126,7 @@ def patterns(call: Call, found: list[Span], prefix: int) -> Iterator[core.Patter
         rows, columns = span.size[0], prefix + span.size[1]
         top, left = (0, 0) if call.packed else (span.rows.start, span.columns.start)
         place = slice(top, top + rows), slice(left, left + columns)
-        window = Span(slice(number, number + 1), *place)
+        window = layouts.Span(slice(number, number + 1), *place)
         pattern = sparse_modes.pattern(mode, window, call.pre_tokens, call.next_tokens)
         if call.pse_shift is not None:
             pattern = pattern._replace(bias=window.part_of("pse_shift", call.pse_shift))

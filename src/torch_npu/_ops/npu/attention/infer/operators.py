@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.binding import Arguments
+from torch_npu._ops.define import A2_A3, ALL_CHIPS, checks, operator
+from torch_npu._ops.define.binding import Arguments, Function
 from torch_npu._ops.define.forms import Form, Out, Refuses, Run, Workspace
-from torch_npu._ops.define.registry import A2_A3, ALL_CHIPS, Function, operator
 from torch_npu._ops.define.twins import HiddenWrites
 from torch_npu._ops.npu.attention.infer.attend import infer
 from torch_npu._ops.npu.attention.infer.call import Call, CallV2, Geometry, PromptCall

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
-from torch_npu._ops.define.precision import wide
+from torch_npu._ops.define import checks, wide
 from torch_npu._ops.npu.attention import layouts
 from torch_npu._ops.npu.attention.infer.call import Call
 from torch_npu._ops.npu.cache import pages

@@ -2,19 +2,16 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, Record, checks, operator
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, ragged
 
 
-@dataclass(frozen=True, kw_only=True)
-class Blocks:
+class Blocks(Record):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -30,7 +27,6 @@ class Blocks:
     softmax_lse_flag: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class Backward(Blocks):
     d_out: Tensor
     attention_out: Tensor

@@ -6,10 +6,8 @@ No two queries share their keys, so the core does not serve.
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, checks, operator, wide
 from torch_npu._ops.define.gradients import named, through
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention.layouts import COPIES
 
 _INPUTS = "query_ik key_ij value_ij key_jk value_jk"

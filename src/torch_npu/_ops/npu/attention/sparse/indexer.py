@@ -6,19 +6,15 @@ A key's score is `sum over heads of weight * relu(query . key)`. All heads share
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, checks, operator, wide, wide_dtype
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.gradients import through
-from torch_npu._ops.define.precision import wide, wide_dtype
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, sparse_modes
-from torch_npu._ops.npu.attention.layouts import Span
 from torch_npu._ops.npu.attention.sparse.sequences import WINDOW, Sequences
 
 _LENGTHS = "Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None"
@@ -31,7 +27,7 @@ _PICKING = (
 class Chunk(NamedTuple):
     """Some rows of one sequence. `activations` is (1, head, row, key), the others have one head."""
 
-    span: Span
+    span: layouts.Span
     activations: Tensor
     scores: Tensor
     hidden: Tensor
@@ -49,7 +45,7 @@ class Indexer:
         checks.limit_range("the number of index heads", self.q.shape[1], 1, 64)
         checks.limit_choice("the width of an index head", self.q.shape[3], [128])
 
-    def chunks(self, span: Span, mode: int, keys: Tensor | None = None) -> Iterator[Chunk]:
+    def chunks(self, span: layouts.Span, mode: int, keys: Tensor | None = None) -> Iterator[Chunk]:
         after = sparse_modes.pattern(mode, span).after
         keys, (rows, columns) = wide(span.keys(self.k) if keys is None else keys), span.size
         for part in core.row_slices(rows if columns else 0, self.q.shape[1] * columns):
@@ -99,14 +95,12 @@ def scattered(chunk: Chunk, indices: Tensor, values: Tensor) -> Tensor:
     return spread.masked_fill_(chunk.hidden, 0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Picking(Sequences):
     weights: Tensor
     sparse_count: int
     return_value: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class Quantised(Picking):
     query_dequant_scale: Tensor
     key_dequant_scale: Tensor
@@ -114,7 +108,6 @@ class Quantised(Picking):
     key_quant_mode: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class Backward(Sequences):
     weights: Tensor
     dy: Tensor

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, Record, checks, operator, wide, wide_dtype
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide, wide_dtype
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import layouts
 from torch_npu._ops.npu.attention.sparse.indexer import Chunk, Indexer, half_indexer, scattered
 from torch_npu._ops.npu.attention.sparse.sequences import WINDOW
@@ -25,8 +22,7 @@ _NO_BAND = "pre_tokens next_tokens"
 _LEAST_PROBABILITY = 1e-8  # inside the logarithms
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scoring:
+class Scoring(Record):
     query_index: Tensor
     key_index: Tensor
     weights: Tensor
@@ -36,7 +32,6 @@ class Scoring:
     sparse_mode: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
 class Loss(Scoring):
     query: Tensor
     key: Tensor
@@ -47,13 +42,11 @@ class Loss(Scoring):
     scale_value: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class DenseLoss(Loss):
     softmax_max_index: Tensor
     softmax_sum_index: Tensor
 
 
-@dataclass(frozen=True, kw_only=True)
 class SparseLoss(Loss):
     sparse_indices: Tensor
 

@@ -4,20 +4,16 @@ All tensors are in layout TND.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, Record, checks, operator, wide, wide_dtype
 from torch_npu._ops.define.gradients import Call, Gradient, named, through
-from torch_npu._ops.define.precision import wide, wide_dtype
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
 from torch_npu._ops.npu.attention.fusion.passes import FusionAttention
-from torch_npu._ops.npu.attention.layouts import COPIES
 from torch_npu._ops.npu.attention.sparse_modes import Mode
 
 QKV = "Tensor query, Tensor key, Tensor value"
@@ -113,8 +109,7 @@ def compress_grad(
     return dx.to(x.dtype), dweight.to(weight.dtype)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attention:
+class Attention(Record):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -127,7 +122,6 @@ class Attention:
     atten_mask: Tensor | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class Ranking(Attention):
     """How probabilities of compressed keys become the importance of blocks of the full keys."""
 
@@ -250,12 +244,10 @@ def unselected(indices: Tensor, size: int, keys: int, group: int) -> core.Term:
     return hidden
 
 
-@dataclass(frozen=True, kw_only=True)
 class Selected(Attention):
     topk_indices: Tensor
 
 
-@dataclass(frozen=True, kw_only=True)
 class SelectedBackward(Selected):
     grad: Tensor
     attention_out: Tensor
@@ -318,7 +310,7 @@ def select_attention(call: Selected) -> tuple[Tensor, ...]:
     """
     operands, parts = _prepare_selection(call)
     out, *statistics = (layouts.from_heads(t, "TND") for t in ragged.forward(*operands, parts))
-    return out, *(t.expand(-1, -1, COPIES) for t in statistics)
+    return out, *(t.expand(-1, -1, layouts.COPIES) for t in statistics)
 
 
 @operator(
@@ -345,7 +337,7 @@ def select_attention_grad(call: SelectedBackward) -> list[Tensor]:
     saved |= {"softmax_max": call.softmax_max, "softmax_sum": call.softmax_sum}
     (q, k, v), parts = _prepare_selection(call)
     for name, tensor in saved.items():
-        width = COPIES if name.startswith("softmax") else v.shape[3]
+        width = layouts.COPIES if name.startswith("softmax") else v.shape[3]
         checks.require_shape(name, tensor, (q.shape[2], q.shape[1], width))
     dout, out, maximum, total = layouts.all_by_head("TND", **saved)
     result = core.Result(out, maximum[..., :1], total[..., :1])

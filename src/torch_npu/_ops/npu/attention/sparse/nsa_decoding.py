@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, checks, operator, wide
 from torch_npu._ops.define.forms import Refuses
-from torch_npu._ops.define.precision import wide
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts
 from torch_npu._ops.npu.attention.sparse import nsa
 from torch_npu._ops.npu.attention.sparse.nsa import COMPRESSION, QKV, SELECTION
@@ -70,7 +67,6 @@ def compress_into_cache(
     return cache
 
 
-@dataclass(frozen=True, kw_only=True)
 class Step(nsa.Attention):
     key_value_head_num: int
     page_block_size: int
@@ -107,12 +103,10 @@ class Step(nsa.Attention):
         return layouts.from_heads(x.transpose(0, 2) if self.layout == "TND" else x, self.layout)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Compressed(Step, nsa.Ranking):
     """A step that ranks blocks."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Selected(Step, nsa.Selected):
     """A step that attends to picked blocks."""
 

@@ -1,18 +1,14 @@
 """Latent attention in which each query sees only the blocks of keys that it names."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import A2_A3, checks, operator, wide_dtype
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.define.gradients import Call, through
-from torch_npu._ops.define.precision import wide_dtype
-from torch_npu._ops.define.registry import A2_A3, operator
 from torch_npu._ops.npu.attention import core, layouts, ragged, sparse_modes
-from torch_npu._ops.npu.attention.layouts import Span
 from torch_npu._ops.npu.attention.sparse.sequences import WINDOW, Sequences
 from torch_npu._ops.npu.cache.latent import HEAD_COUNTS
 
@@ -31,7 +27,6 @@ _OUTER_SCALES = "key_dequant_scale value_dequant_scale"
 Index = tuple[Tensor, ...]  # picks tokens from `key`
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sparse(Sequences):
     default_mode = 3
 
@@ -46,7 +41,6 @@ class Sparse(Sequences):
     return_softmax_lse: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class Backward(Sparse):
     d_out: Tensor
     out: Tensor
@@ -54,7 +48,6 @@ class Backward(Sparse):
     softmax_sum: Tensor
 
 
-@dataclass(frozen=True, kw_only=True)
 class Quantised(Sparse):
     key_quant_mode: int
     value_quant_mode: int
@@ -90,7 +83,7 @@ def _check_plain(call: Sparse) -> None:
     layouts.check_ropes(query, key, call.query_rope, call.key_rope)
 
 
-def _selections(call: Sparse) -> Iterator[tuple[Span, Index]]:
+def _selections(call: Sparse) -> Iterator[tuple[layouts.Span, Index]]:
     """Each query that sees anything, with an index of the tokens that it sees."""
     key, table, step = call.key, call.block_table, call.sparse_block_size
     if table is not None and (lengths := call.actual_seq_lengths_key) is not None:

@@ -1,12 +1,11 @@
 """The arguments that the lightning indexer shares with the sparse attention that follows it."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import checks
+from torch_npu._ops.define import Record, checks
 from torch_npu._ops.npu.attention import layouts
 from torch_npu._ops.npu.cache import pages
 
@@ -14,8 +13,7 @@ _NO_LIMIT = 2**63 - 1
 WINDOW = f"int? sparse_mode=3, int? pre_tokens={_NO_LIMIT}, int? next_tokens={_NO_LIMIT}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sequences:
+class Sequences(Record):
     """A backward operator has one layout, and takes None for a default."""
 
     default_mode: ClassVar[int] = 0
