@@ -37,7 +37,8 @@ class Out(Form):
         """The signature that starts with `inputs`, and has a keyword for each target."""
         kinds = [f"Tensor({letter}!)" for letter in "abcdef"[: len(self.own)]]
         targets = ", ".join(map(" ".join, zip(kinds, self.own, strict=True)))
-        return f"{inputs}, {'' if '*' in inputs else '*, '}{targets}) -> ({', '.join(kinds)})"
+        results = kinds[0] if len(kinds) == 1 else f"({', '.join(kinds)})"
+        return f"{inputs}, {'' if '*' in inputs else '*, '}{targets}) -> {results}"
 
     def __call__(self, run: Run, arguments: Arguments) -> Any:
         targets: dict[str, Tensor] = {}

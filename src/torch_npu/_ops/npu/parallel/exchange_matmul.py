@@ -5,15 +5,15 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import A3, Record, checks, operator, wide
+from torch_npu._ops.define import A3, Record, checks, operator
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.npu import row_groups
 from torch_npu._ops.npu.parallel import groups
+from torch_npu._ops.npu.quant import integers
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    values = wide(x) @ weight.to(wide(x).dtype)
-    return (values if bias is None else values + bias).to(x.dtype)
+    return integers.float_product(x, weight, bias).to(x.dtype)
 
 
 def _exchange(group: str, x: Tensor, received: list[int], sent: list[int]) -> Tensor:
