@@ -24,7 +24,8 @@ def test_import_torch_is_enough():
 
 
 def test_libraries_can_find_the_vendors_distribution_name():
-    assert importlib.metadata.version("torch_npu").endswith("+emulator")
+    for name in "torch_npu", "torch-npu":
+        assert importlib.metadata.version(name) == torch_npu.__version__
     assert torch_npu.__version__ == torch.__version__.split("+")[0] + "+emulator"
 
 

@@ -2,12 +2,14 @@
 
 import importlib as _importlib
 import os as _os
+from pathlib import Path as _Path
 
 import torch as _torch
 
 from torch_npu import _C as _C
 from torch_npu import _bootstrap, distributed, dynamo, npu
 from torch_npu._formats import Format
+from torch_npu._import_hooks import report_version as _report_version
 from torch_npu._ops.define import registry as _registry
 from torch_npu._ops.define.absent import stand_in as _stand_in
 from torch_npu._ops.define.dtype_codes import CODES as _DTYPE_CODES
@@ -36,6 +38,8 @@ __all__ = [
 ]
 
 _bootstrap.install()
+# One wheel serves every torch, so its files cannot state torch's version as the vendor's do.
+_report_version(_Path(__file__).parent.with_suffix(".egg-info"), __version__)
 
 from torch_npu import atb as atb  # noqa: E402 (it lists operators, so they must exist)
 

@@ -1,10 +1,13 @@
-"""Hooks into imports: set-up code that runs when a module loads, and further names for a module."""
+"""Hooks into imports: code that runs when a module loads, further names, and a reported version."""
 
+import importlib.metadata
 import importlib.util
 import pkgutil
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -61,3 +64,24 @@ def stand_for(alias: str, package: str) -> None:
         importlib.import_module(module.name)
     for name in [name for name in sys.modules if name.partition(".")[0] == package]:
         sys.modules[name.replace(package, alias, 1)] = sys.modules[name]
+
+
+def report_version(folder: Path, version: str) -> None:
+    """Make `importlib.metadata` give `version` for the distribution that `folder` describes."""
+
+    class Distribution(importlib.metadata.PathDistribution):
+        def read_text(self, filename: Any) -> str | None:
+            text = super().read_text(filename)
+            return text and re.sub(r"(?m)^Version: .*", f"Version: {version}", text)
+
+    class Finder:
+        def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+            return None
+
+        def find_distributions(self, context: Any = None) -> Iterator[Distribution]:
+            name = re.sub(r"[-_.]+", "_", getattr(context, "name", None) or "").lower()
+            if name == folder.stem and context.path is sys.path:
+                yield Distribution(folder)
+
+    if folder.exists():
+        sys.meta_path.insert(0, Finder())

@@ -13,12 +13,16 @@ from pathlib import Path
 
 import torch
 
+from torch_npu import _versions
 from torch_npu._build.cache import BuildError, cache_folder, cached, digest
 from torch_npu._build.compiler import chosen_compiler, find_compiler, run_compiler
 
 _SOURCES = Path(__file__).parent.parent / "_core"
 PREBUILT = _SOURCES / "prebuilt"
 _TORCH = Path(torch.__file__).parent
+# conda keeps torch's libraries in its prefix, with links to them here. The headers lie beside them.
+_TORCH_HEADERS = [_TORCH / "include", (_TORCH / "lib/libc10.so").resolve().parent.parent / "include"]
+_PYBIND11 = [file for folder in _TORCH_HEADERS for file in folder.glob("pybind11/detail/common.h")]
 _FLAGS = [
     "-std=c++20",
     "-fPIC",
@@ -31,6 +35,8 @@ _FLAGS = [
     "--param=max-inline-insns-single=200",
     "-DNDEBUG",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    *_versions.binding_flags(),
+    f"-DNPU_PYBIND11={digest(*_PYBIND11)}",  # for the cache's key: conda updates it apart from torch
 ]
 
 
@@ -75,7 +81,7 @@ def _build(library: Path) -> None:
     started = time.monotonic()
 
     # PyTorch's headers take most of the time, so each of two cores reads them only once.
-    includes = ["-iquote", _SOURCES, "-isystem", _TORCH / "include", "-isystem", python_headers]
+    includes = ["-iquote", _SOURCES, *(f"-isystem{f}" for f in [*_TORCH_HEADERS, python_headers])]
 
     def compile_unit(folders: list[str], optimisation: str) -> Path:
         unit, output = (library.with_name(folders[0] + suffix) for suffix in (".cpp", ".o"))

@@ -68,6 +68,9 @@ def _engine(text: str) -> str | None:
         return text if text == "cpu" else None
     import torch  # only now, because the command line reads the settings without it
 
+    from torch_npu import _versions
+
+    _versions.require_cuda_engine()
     # Counting devices does not start CUDA, so the process can still fork.
     if not torch.cuda.device_count():
         lacking = "sees no NVIDIA GPU" if torch.version.cuda else "was built without CUDA"

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from torch_npu._chips.settings import MAX_DEVICES
 
 _NAME = "npu-emulator-usage-1"  # the number is the format's version
+_CLOSE_ON_EXEC = 1
 
 
 class _Page(ctypes.Structure):
@@ -35,7 +36,9 @@ class Use(NamedTuple):
 
 def publish(device_ids: Sequence[int]) -> int:
     """Return the address of the reserved bytes, which the core keeps up to date."""
-    file = os.memfd_create(_NAME)
+    libc = ctypes.CDLL(None, use_errno=True)  # conda builds Python without os.memfd_create
+    if (file := libc.memfd_create(_NAME.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(file, ctypes.sizeof(_Page))
     memory = mmap.mmap(file, 0)
     os.close(file)  # the mapping has a descriptor of its own

@@ -8,9 +8,10 @@ from torch._inductor.codegen import common
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
-from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
+from torch._inductor.custom_graph_pass import get_hash_for_files
 from torch._inductor.virtualized import V
 
+from torch_npu import _versions
 from torch_npu._chips.settings import settings
 from torch_npu._compiler import runtime
 from torch_npu._ops.define import twins
@@ -58,23 +59,12 @@ class NpuSubgraphWrapper(SubgraphPythonWrapperCodegen, NpuWrapper):
     """The same for a branch of `torch.cond` or the body of a loop."""
 
 
-class _CacheKey(CustomGraphModulePass):
-    """A pass that changes nothing. Its id keeps Inductor from reusing another release's code."""
-
-    def __call__(self, graph: torch.fx.GraphModule) -> None:
-        pass
-
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, runtime.__file__, patches.__file__, twins.__file__))
-
-
 def install() -> None:
     if settings().engine == "cuda":
         patches.run_npu_graphs_without_inductor()
         return
-    common.register_backend_for_device(
-        "npu", CppScheduling, NpuWrapper, device_custom_pass=_CacheKey()
-    )
+    release = get_hash_for_files((__file__, runtime.__file__, patches.__file__, twins.__file__))
+    _versions.register_inductor_backend("npu", CppScheduling, NpuWrapper, key=release)
     common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
     patches.infer_embedding_bags_as_the_cpu()
     patches.schedule_npu_nodes_as_the_cpus()

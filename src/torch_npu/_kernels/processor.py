@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from torch_npu import _versions
+
 VARIABLE = "_NPU_EMULATOR_PROCESSOR"
 
 
@@ -29,10 +31,8 @@ KINDS = {
 def processor() -> Processor:
     if kind := os.environ.get(VARIABLE):
         return KINDS[kind]
-    features = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
-    has_bfloat16 = any(map(torch.cpu.get_capabilities().get, features))
     return Processor(
         None,
         suits_tiles=torch.backends.cpu.get_cpu_capability() == "AVX2",
-        has_bfloat16=has_bfloat16 and torch.backends.mkldnn.is_available(),
+        has_bfloat16=_versions.processor_has_bfloat16() and torch.backends.mkldnn.is_available(),
     )

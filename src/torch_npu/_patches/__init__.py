@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_npu import _versions
 from torch_npu._chips.quirks import Quirk
 from torch_npu._core import native
 from torch_npu._formats import storage
@@ -170,9 +171,9 @@ def _export_through_dlpack() -> None:
         return checked
 
     torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[method-assign]
-    torch._C._to_dlpack_versioned = in_logical_order(torch._C._to_dlpack_versioned)
-    legacy = in_logical_order(torch._C._to_dlpack)
-    torch._C._to_dlpack = torch.to_dlpack = torch.utils.dlpack.to_dlpack = legacy
+    for name in _versions.DLPACK_EXPORTERS:
+        setattr(torch._C, name, in_logical_order(getattr(torch._C, name)))
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack
 
 
 def _slice_storages() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_npu import npu
+from torch_npu import _versions, npu
 from torch_npu._kernels import tasks
 
 
@@ -25,6 +25,7 @@ def teach_dynamo_the_runtime() -> None:
         npu.is_bf16_supported,
     ):
         constant._dynamo_marked_constant = True
+    _versions.trace_as_autocast(npu.amp.autocast, "npu")
     # This replaces a tensor's storage, which a functional graph cannot express.
     torch._dynamo.decorators._disallow_in_graph_helper(False)(torch.ops.npu.npu_format_cast_)
 
@@ -62,19 +63,23 @@ def infer_embedding_bags_as_the_cpu() -> None:
 
 def schedule_npu_nodes_as_the_cpus() -> None:
     """Inductor takes every device that it does not know for a GPU with Triton kernels."""
-    from torch._inductor import scheduler, utils
+    from torch._inductor import scheduler
 
-    backend_of, is_cpu = utils.get_current_backend, scheduler.BaseSchedulerNode.is_cpu
-
-    @functools.wraps(backend_of)
-    def get_current_backend(device_type: str | None = None) -> str:
-        device_type = device_type or scheduler.V.graph.get_current_device_or_throw().type
-        return "cpp" if device_type == "npu" else backend_of(device_type)
+    backend_of, is_cpu = _versions.inductor_backend_getter(), scheduler.BaseSchedulerNode.is_cpu
 
     def is_cpu_or_npu(self: Any) -> bool:
         return is_cpu(self) or getattr(self.get_device(), "type", None) == "npu"
 
     scheduler.BaseSchedulerNode.is_cpu = is_cpu_or_npu  # type: ignore[method-assign]
+    if backend_of is None:
+        return
+
+    @functools.wraps(backend_of)
+    def get_current_backend(device_type: str | None = None) -> str:
+        if (device_type or scheduler.V.graph.get_current_device_or_throw().type) == "npu":
+            return "cpp"
+        return backend_of(device_type) if device_type else backend_of()
+
     for name, module in list(sys.modules.items()):
         if (
             name.startswith("torch._inductor")

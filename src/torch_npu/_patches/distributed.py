@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_npu import _versions
 from torch_npu._core import native
 from torch_npu._import_hooks import when_imported
 from torch_npu.distributed._collectives import gathering_for
@@ -19,7 +20,7 @@ def apply() -> None:
     _let_hccl_compare_ranks_itself()
     _give_npu_the_fake_process_group()
     _let_hccl_lead_its_groups()
-    if "accelerator" not in torch.distributed.split_group.__code__.co_names:
+    if _versions.splits_meshes_only_through_cuda():
         _divide_meshes_without_splitting()
     when_imported(_SHARDED_SCALER, _scale_sharded_gradients_on_npu)
     when_imported(_FUNCTIONAL, _differentiate_hccl_gathers)
@@ -63,7 +64,7 @@ def _give_npu_the_fake_process_group() -> None:
     register = backends.register_backend.__func__
 
     def add_npu() -> None:
-        if "npu" not in (devices := backends.backend_capability["fake"]):
+        if (devices := backends.backend_capability.get("fake")) and "npu" not in devices:
             backends.backend_capability["fake"] = [*devices, "npu"]
 
     @functools.wraps(register)
@@ -95,7 +96,7 @@ def _let_hccl_lead_its_groups() -> None:
 
 
 def _divide_meshes_without_splitting() -> None:
-    """Where it sees a GPU, torch 2.11 splits a mesh's bound group through its CUDA backend."""
+    """Where it sees a GPU, older torch splits a mesh's bound group through its CUDA backend."""
     meshes: Any = torch.distributed.device_mesh
     split = meshes.split_group
 

@@ -25,6 +25,10 @@ from torch_npu.distributed._messages import Message
 from torch_npu.npu import device_count, is_current_stream_capturing
 
 _EXIT_GRACE_SECONDS = 5.0
+_OTHER_PYBIND11 = (
+    "hccl needs the pybind11 that torch was built with, and this environment has another. "
+    "For conda-forge's torch 2.7.1, run `conda install pybind11=3.0.1`."
+)
 _open: list["ProcessGroupHCCL"] = []  # PyTorch holds only the C++ half of each
 
 
@@ -36,6 +40,7 @@ class ProcessGroupHCCL(native.Backend):
 
         def __init__(self) -> None:
             super().__init__()
+            self.global_ranks_in_group, self.group_name = [], ""
             self.is_high_priority_stream = False
             self.op_timeout = timedelta(0)
             self.hccl_config: dict[str, int | str] = {}
@@ -52,6 +57,8 @@ class ProcessGroupHCCL(native.Backend):
         self, store: dist.Store, rank: int, size: int, timeout: Options | timedelta | None = None
     ) -> None:
         """The last argument is a timeout, or options that hold one."""
+        if not native.KNOWS_C10D:
+            raise RuntimeError(_OTHER_PYBIND11)
         super().__init__(rank, size)
         self._options = timeout if isinstance(timeout, self.Options) else self.Options()
         if isinstance(timeout, timedelta):
@@ -188,14 +195,14 @@ class ProcessGroupHCCL(native.Backend):
         self._communicator.transport = self._communicator.transport.with_default_timeout(timeout)
 
     def _split(
-        self, store: dist.Store, ranks: list[int], name: str, timeout: timedelta
+        self, store: dist.Store, ranks: list[int], name: Any, timeout: timedelta
     ) -> "ProcessGroupHCCL | None":
         if self.rank() not in ranks:
             return None
         options = self.Options()
         parents = self._options.global_ranks_in_group or range(self.size())
         options.global_ranks_in_group = [parents[rank] for rank in ranks]
-        options.group_id = options.group_name = dist.distributed_c10d.GroupName(name)
+        options.group_id = options.group_name = name
         options._timeout = timeout
         return ProcessGroupHCCL(store, ranks.index(self.rank()), len(ranks), options)
 

@@ -47,7 +47,7 @@ def memory_stats(device: Device = None) -> OrderedDict[str, Any]:
     """The keys of `torch.cuda.memory_stats`. It is empty until the runtime is initialised."""
     if not is_initialized():
         return OrderedDict()
-    return _originals.memory_stats(existing_index(device))
+    return OrderedDict(native.memory_stats(existing_index(device)))
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
@@ -78,11 +78,11 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    _originals.reset_peak_memory_stats(existing_index(device))
+    native.reset_peak_memory_stats(existing_index(device))
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    _originals.reset_accumulated_memory_stats(existing_index(device))
+    native.reset_accumulated_memory_stats(existing_index(device))
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
@@ -101,7 +101,7 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 def empty_cache() -> None:
     """Give unused segments back to the devices, and cached blocks back to the host."""
     if is_initialized():
-        _originals.empty_cache()
+        native.empty_cache()
 
 
 def host_empty_cache() -> None:

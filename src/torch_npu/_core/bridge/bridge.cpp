@@ -11,6 +11,7 @@
 #include "runtime/generator.h"
 #include "runtime/guard.h"
 #include "runtime/chip.h"
+#include "runtime/versions.h"
 
 namespace npu {
 namespace {
@@ -211,7 +212,7 @@ class Crossing {
     auto in_float32 = [&] { call_in_float32(op_, keys, stack_, route_, half); };
     if (half == at::ScalarType::Undefined) return as_given();
     if (prefers_float32(route_, half, arguments())) return in_float32();
-    attempt(as_given, lacks_half_kernel, in_float32);
+    attempt(as_given, versions::may_be_missing_dtype, in_float32);
   }
 
   static bool is_refusal(const c10::Error& error) {

@@ -24,6 +24,7 @@
 #include "bridge/recorder.h"
 #include "runtime/guard.h"
 #include "runtime/pool.h"
+#include "runtime/versions.h"
 #include "runtime/chip.h"
 
 namespace npu {
@@ -295,7 +296,7 @@ Tensor unsafe_view(const Tensor& self, IntArrayRef sizes) {
 
 void record_stream(Tensor& self, c10::Stream stream) {
   TORCH_CHECK(stream.device_type() == kNPU, "Expected an npu stream, but got ", stream);
-  c10::getDeviceAllocator(kNPU)->recordStream(self.storage().data_ptr(), stream);
+  versions::getDeviceAllocator(kNPU)->recordStream(self.storage().data_ptr(), stream);
 }
 
 // Lets `cpu_parameter.data = npu_tensor` work, and the reverse.

@@ -3,10 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <dlfcn.h>
 #include <torch/csrc/autograd/forward_grad.h>
-#include <torch/csrc/stable/c/shim.h>
 
 #include "bridge/factories.h"
 #include "runtime/guard.h"
+#include "runtime/versions.h"
 
 namespace npu {
 namespace {
@@ -63,7 +63,7 @@ void launch_on_cpu(const Plan::Launch& launch, Words& words) {
     job->kernel(job->words, first, end);
   };
   int64_t grain = (launch.tasks + launch.threads - 1) / launch.threads;
-  TORCH_CHECK(torch_parallel_for(0, launch.tasks, grain, work, &job) == AOTI_TORCH_SUCCESS);
+  versions::parallel_for(launch.tasks, grain, work, &job);
 }
 
 template <class... Arguments>
@@ -84,7 +84,7 @@ void launch_on_cuda(const Plan::Launch& launch, Words& words, c10::DeviceIndex d
   c10::SmallVector<void*, 64> parameters;
   for (auto& word : words) parameters.push_back(&word);
   call_driver(launch_kernel, launch.function, unsigned(launch.tasks), 1u, 1u,
-              unsigned(launch.threads), 1u, 1u, 0u, guard->getStreamNativeHandle(stream),
+              unsigned(launch.threads), 1u, 1u, 0u, versions::native_handle(stream),
               parameters.data(), static_cast<void**>(nullptr));
 }
 

@@ -69,10 +69,6 @@ bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::
            right.stride(0) == 1);
 }
 
-bool lacks_half_kernel(const c10::Error& error) {
-  return dynamic_cast<const c10::NotImplementedError*>(&error);
-}
-
 void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,
                      const Route& route, at::ScalarType half) {
   struct Pair {

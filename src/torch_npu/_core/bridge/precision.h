@@ -8,8 +8,6 @@ namespace npu {
 // The half type that all floating arguments share, the route's float32 ones aside, or Undefined.
 at::ScalarType shared_half_type(const Route& route, at::ArrayRef<c10::IValue> arguments);
 bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::IValue> arguments);
-// Whether an error is the kind that ATen raises for a dtype that a kernel was not built for.
-bool lacks_half_kernel(const c10::Error& error);
 void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,
                      const Route& route, at::ScalarType half);
 

@@ -2,7 +2,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/jit/serialization/pickler_helper.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -18,6 +17,7 @@
 #include "runtime/ledger.h"
 #include "runtime/pool.h"
 #include "runtime/chip.h"
+#include "runtime/versions.h"
 
 namespace npu {
 namespace {
@@ -291,6 +291,7 @@ PYBIND11_MODULE(native, m) {
     }
   });
   npu::bind_runtime(m);
+  npu::bind_statistics(m);
   npu::bind_storage(m);
   npu::bind_memory(m);
   npu::bind_chip(m);

@@ -8,12 +8,13 @@
 
 #include "python/bindings.h"
 #include "python/waiting.h"
+#include "runtime/versions.h"
 
 namespace npu {
 namespace {
 
 // The handle of a collective. Its future orders the waiter's stream after the finisher's.
-class Completion final : public c10d::Work {
+class Completion final : public versions::Work {
  public:
   Completion(std::string name, std::vector<at::Tensor> results, std::vector<c10::Device> devices)
       : name_(std::move(name)), results_(std::move(results)),
@@ -91,7 +92,7 @@ struct BackendOptions final : c10d::Backend::Options {
 };
 
 // Each call goes to a method of the Python subclass, which keeps itself alive until `_close`.
-class PythonBackend final : public c10d::Backend {
+class PythonBackend final : public versions::Backend {
   using Tensor = at::Tensor;
   using Tensors = std::vector<at::Tensor>;
   using Lists = std::vector<Tensors>;
@@ -116,7 +117,8 @@ class PythonBackend final : public c10d::Backend {
   }
   template <class Options, class... Args>
   Work collective(const char* name, const Options& options, const Args&... args) {
-    return start("_collective", std::string(name), options.asyncOp, options.timeout.count(), args...);
+    return start("_collective", std::string(name), versions::is_async(options),
+                 options.timeout.count(), args...);
   }
   template <class... Args>
   void tell(const char* method, const Args&... args) {
@@ -146,7 +148,7 @@ class PythonBackend final : public c10d::Backend {
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                     const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& o) override {
-    return call(share<PythonBackend>, "_split", store, ranks, o->group_name, o->timeout);
+    return call(share<PythonBackend>, "_split", store, ranks, versions::group_name(*o), o->timeout);
   }
 
   Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& o) override {
@@ -211,6 +213,14 @@ class PythonBackend final : public c10d::Backend {
 
 void bind_process_group(py::module_& m) {
   auto c10d = py::module_::import("torch._C._distributed_c10d");
+  // A pybind11 of another ABI than PyTorch's does not know its classes, and cannot derive from them.
+  const bool knows_c10d = py::detail::get_type_info(typeid(c10d::Backend));
+  m.attr("KNOWS_C10D") = knows_c10d;
+  if (!knows_c10d) {
+    auto new_class = py::module_::import("types").attr("new_class");
+    for (auto* name : {"Completion", "BackendOptions", "Backend"}) m.attr(name) = new_class(name);
+    return;
+  }
   py::class_<Completion, c10::intrusive_ptr<Completion>>(m, "Completion", c10d.attr("Work"))
       .def(py::init<std::string, std::vector<at::Tensor>, std::vector<c10::Device>>())
       .def("_complete", &Completion::complete)

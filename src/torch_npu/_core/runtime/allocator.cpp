@@ -4,6 +4,7 @@
 #include "runtime/launch_mode.h"
 #include "runtime/ledger.h"
 #include "runtime/pool.h"
+#include "runtime/versions.h"
 
 namespace npu {
 namespace {
@@ -55,7 +56,7 @@ void copy_bytes(void* to, const void* from, size_t nbytes, c10::DeviceIndex devi
   bytes(to).copy_(bytes(from));
 }
 
-struct Allocator final : c10::DeviceAllocator {
+struct Allocator final : versions::DeviceAllocator {
   using Stat = c10::CachingAllocator::Stat;
 
   at::DataPtr allocate(size_t nbytes) override {
@@ -65,15 +66,15 @@ struct Allocator final : c10::DeviceAllocator {
     copy_bytes(to, from, nbytes, resolve_device(-1));
   }
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {
+  void emptyCache(versions::MempoolId) override {
     release_segments();
     release_pool();
-    if (!engine.is_cpu()) c10::getDeviceAllocator(engine.type)->emptyCache();
+    if (!engine.is_cpu()) versions::getDeviceAllocator(engine.type)->emptyCache();
   }
   void recordStream(const at::DataPtr& data, c10::Stream stream) override {
     auto* block = block_of(data);
     if (block && !engine.is_cpu()) {
-      c10::getDeviceAllocator(engine.type)->recordStream(block->memory, engine.stream(stream));
+      versions::getDeviceAllocator(engine.type)->recordStream(block->memory, engine.stream(stream));
     }
   }
   DeviceStats getDeviceStats(c10::DeviceIndex device) override {

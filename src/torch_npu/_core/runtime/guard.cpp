@@ -1,11 +1,10 @@
 #include "runtime/guard.h"
 
-#include <c10/core/CachingDeviceAllocator.h>
-
 #include <chrono>
 
 #include "runtime/backlog.h"
 #include "runtime/chip.h"
+#include "runtime/versions.h"
 
 namespace npu {
 namespace {
@@ -19,19 +18,12 @@ c10::Stream make_stream(c10::DeviceIndex index, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, {kNPU, index}, id);
 }
 
-struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
+struct DeviceGuard : versions::DeviceGuard {
   c10::DeviceType type() const override { return kNPU; }
   c10::DeviceIndex deviceCount() const noexcept override {
     return devices_hidden ? 0 : visible_devices.load();
   }
-  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
-    c10::DeviceCapability capability;  // starts with every dtype
-    for (size_t dtype = 0; dtype < c10::NUMBER_OF_DEVICE_CAPABILITIES; ++dtype) {
-      bool refused = chip.lacked_dtypes[dtype];
-      capability.capability_data.capability_bits &= ~(uint64_t{refused} << dtype);
-    }
-    return capability;
-  }
+  bool lacks_dtype(size_t dtype) const override { return chip.lacked_dtypes[dtype]; }
 
   c10::Device getDevice() const override { return {kNPU, current_index}; }
   void setDevice(c10::Device device) const override {
@@ -132,7 +124,7 @@ struct AcceleratorGuard : DeviceGuard {
     real().synchronizeDevice(card(resolve_device(index)));
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
-    c10::getDeviceAllocator(kNPU)->recordStream(data, stream);
+    versions::getDeviceAllocator(kNPU)->recordStream(data, stream);
   }
 };
 
@@ -212,9 +204,9 @@ struct Heard final : Guard {
 
 void install_guard() {
   if (engine.is_cpu()) {
-    c10::impl::registerDeviceGuard(kNPU, new Heard<Backlogged<HostGuard>>);
+    c10::impl::DeviceGuardImplRegistrar registrar(kNPU, new Heard<Backlogged<HostGuard>>);
   } else {
-    c10::impl::registerDeviceGuard(kNPU, new Heard<Backlogged<AcceleratorGuard>>);
+    c10::impl::DeviceGuardImplRegistrar registrar(kNPU, new Heard<Backlogged<AcceleratorGuard>>);
   }
 }
 

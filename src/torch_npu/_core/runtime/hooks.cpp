@@ -1,7 +1,6 @@
 #include "runtime/hooks.h"
 
 #include <ATen/Context.h>
-#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
@@ -12,12 +11,13 @@
 #include "runtime/generator.h"
 #include "runtime/guard.h"
 #include "runtime/pool.h"
+#include "runtime/versions.h"
 
 namespace npu {
 namespace {
 
 // Ordinary memory whose addresses are remembered, so that is_pinned() can answer.
-class PinnedAllocator final : public at::HostAllocator {
+class PinnedAllocator final : public versions::HostAllocator {
  public:
   static PinnedAllocator& get() {
     static auto* instance = new PinnedAllocator;
@@ -116,8 +116,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 void install_hooks() {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  at::setHostAllocator(kNPU, engine.is_cpu() ? &PinnedAllocator::get()
-                                             : at::getHostAllocator(engine.type));
+  versions::setHostAllocator(kNPU, engine.is_cpu() ? &PinnedAllocator::get()
+                                                   : versions::getHostAllocator(engine.type));
 }
 
 }  // namespace npu

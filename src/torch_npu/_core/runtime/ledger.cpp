@@ -8,9 +8,9 @@
 namespace npu {
 namespace {
 
-using c10::CachingAllocator::format_size;
 using c10::CachingAllocator::Stat;
 using c10::CachingAllocator::StatArray;
+using c10::CachingDeviceAllocator::format_size;
 
 constexpr size_t MiB = 1 << 20;
 enum Pools { kAll, kSmall, kLarge };  // the order of a StatArray

@@ -296,7 +296,7 @@ void require_host_memory(size_t nbytes) {
   if (pool.host.has_room(nbytes)) return;
   pool.release();
   TORCH_CHECK_WITH(OutOfMemoryError, pool.host.has_room(nbytes), "The host is out of memory. Tried to allocate ",
-                   c10::CachingAllocator::format_size(nbytes),
+                   c10::CachingDeviceAllocator::format_size(nbytes),
                    " on the CPU of the machine that emulates the NPU.");
 }
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_npu import _versions
 from torch_npu._ops.define.overload import Operator
 from torch_npu._ops.library import never_traced
 
@@ -104,7 +105,7 @@ def _by_name(op: Operator, leaves: Iterable[Any], lengths: _Lengths) -> dict[str
 
 def autograd_kernel(op: Operator, gradient: Gradient, /, *args: Any, **kwargs: Any) -> Any:
     """Run the operator, and record it if there will be a backward pass."""
-    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
+    if not (torch.is_grad_enabled() and _versions.any_requires_grad(*args, **kwargs)):
         with torch._C._AutoDispatchBelowAutograd():
             return op.overload(*args, **kwargs)
     leaves, lengths = _flatten(op.bind(args, kwargs).values())

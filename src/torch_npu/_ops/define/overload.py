@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu import _versions
 from torch_npu._chips import rules
 from torch_npu._chips.catalogue import Family
 from torch_npu._kernels import tasks
@@ -136,7 +137,7 @@ class Operator:
                 args, kwargs = (), arguments | replacements
         keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, CHECKED_KEY))
         device = next(t.device for t in _tensors(arguments.values()) if t.device.type == "npu")
-        with torch.accelerator.device_index(device.index):
+        with _versions.device_index(device.index):
             return self.overload.redispatch(keys, *args, **kwargs)
 
     def run_off_device(self, /, *args: Any, **kwargs: Any) -> Any:

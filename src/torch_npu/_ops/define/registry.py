@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch._library import simple_registry
 
+from torch_npu import _versions
 from torch_npu._chips.catalogue import Family
 from torch_npu._core import native
 from torch_npu._kernels.plan import Planner
@@ -157,7 +158,7 @@ def _define(
     entry = simple_registry.singleton.find(qualified)
     returns_writes = "!" in op.signature.rpartition("->")[2]
     fake = twins.trace_without_aliases(op, entry) if returns_writes else op.run_fake
-    entry.fake_impl.kernels.append(torch._library.utils.Kernel(fake, __name__))
+    _versions.set_fake_kernel(entry.fake_impl, torch._library.utils.Kernel(fake, __name__))
     handle.impl(name, "Meta", fake)
     if gradient:
         handle.impl(name, "Autograd", functools.partial(gradients.autograd_kernel, op, gradient))

@@ -1,0 +1,141 @@
+"""Every difference between the Python interfaces of torch 2.7.1 and later.
+
+The rest of the package is written for the newest torch, and never asks which one it has.
+`_core/runtime/versions.h` does the same for C++.
+"""
+
+import contextlib
+import functools
+import inspect
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def is_at_least(version: str) -> bool:
+    """Whether torch has this `major.minor` version or a later one. A pre-release of it counts."""
+    return _major_minor(torch.__version__) >= _major_minor(version)
+
+
+def _major_minor(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]
+
+
+def _require(version: str, feature: str) -> None:
+    if not is_at_least(version):
+        raise RuntimeError(
+            f"{feature} needs torch {version} or newer, but this is torch {torch.__version__}."
+        )
+
+
+def require_cuda_engine() -> None:
+    """The core reaches CUDA's streams and allocators through interfaces that 2.11 completed."""
+    _require("2.11", "NPU_EMULATOR_ENGINE=cuda")
+
+
+def binding_flags() -> list[str]:
+    """pybind11 2 shares classes only between libraries that give their compiler the same name."""
+    names = ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI")
+    return [f'-D{name}="{value}"' for name in names if (value := vars(torch._C).get(f"_{name}"))]
+
+
+def processor_has_bfloat16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        features = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
+        return any(map(torch.cpu.get_capabilities().get, features))
+    if platform.machine() == "aarch64":
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def set_fake_kernel(holder: Any, kernel: Any) -> None:
+    if hasattr(holder, "kernels"):
+        holder.kernels.append(kernel)
+    else:
+        holder.kernel = kernel
+
+
+def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+    leaves = torch.utils._pytree.arg_tree_leaves(*args, **kwargs)
+    return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
+
+
+@contextlib.contextmanager
+def _device_index(index: int) -> Iterator[None]:
+    outer = torch._C._accelerator_getDeviceIndex()
+    torch._C._accelerator_setDeviceIndex(index)
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setDeviceIndex(outer)
+
+
+any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+device_index = getattr(torch.accelerator, "device_index", _device_index)
+DLPACK_EXPORTERS = ("_to_dlpack", "_to_dlpack_versioned") if is_at_least("2.9") else ("_to_dlpack",)
+
+
+def splits_meshes_only_through_cuda() -> bool:
+    return "accelerator" not in torch.distributed.split_group.__code__.co_names
+
+
+def inductor_backend_getter() -> Any:
+    """The function that names a device's code generator, if Inductor asks one."""
+    from torch._inductor import utils
+
+    return getattr(utils, "get_current_backend", None)
+
+
+def register_inductor_backend(device: str, scheduling: Any, wrapper: Any, key: bytes) -> None:
+    """`key` keeps Inductor from reusing code that was cached under another one.
+
+    `wrapper` writes its kernels' calls in `_generate_kernel_call_helper`.
+    """
+    from torch._inductor import codecache, custom_graph_pass
+    from torch._inductor.codegen.common import register_backend_for_device
+
+    if is_at_least("2.8"):
+
+        class ChangesNothing(custom_graph_pass.CustomGraphModulePass):
+            def __call__(self, graph: torch.fx.GraphModule) -> None:
+                pass
+
+            def uuid(self) -> bytes:
+                return key
+
+        return register_backend_for_device(
+            device, scheduling, wrapper, device_custom_pass=ChangesNothing()
+        )
+
+    details: Any = codecache.FxGraphHashDetails
+    describe = details.__init__
+
+    @functools.wraps(describe)
+    def describe_with_key(self: Any, *args: Any, **kwargs: Any) -> None:
+        describe(self, *args, **kwargs)
+        setattr(self, f"{device}_key", key)
+
+    details.__init__ = describe_with_key
+    wrapper.generate_kernel_call = wrapper._generate_kernel_call_helper
+    register_backend_for_device(device, scheduling, wrapper)
+
+
+def trace_as_autocast(subclass: type[torch.amp.autocast], device_type: str) -> None:
+    """Older Dynamo follows only PyTorch's own autocast classes, and breaks the graph at another."""
+    if is_at_least("2.13"):
+        return
+    variables: Any = torch._dynamo.variables
+    construct = variables.UserDefinedClassVariable.call_function
+
+    @functools.wraps(construct)
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if self.value is not subclass:
+            return construct(self, tx, args, kwargs)
+        given = inspect.signature(subclass).bind(*args, **kwargs)
+        given.apply_defaults()
+        create = variables.ctx_manager.AutocastModeVariable.create
+        return create(torch.amp.autocast, [device_type], given.arguments)
+
+    variables.UserDefinedClassVariable.call_function = call_function
