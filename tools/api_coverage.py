@@ -35,10 +35,10 @@ def resolve(name: str) -> list[Any]:
     for length in range(len(parts) - 1, 0, -1):
         try:
             found = [importlib.import_module(".".join(parts[:length]))]
-        except ImportError:
+            for part in parts[length:]:
+                found.append(getattr(found[-1], part))
+        except (ImportError, AttributeError):  # a class may hide the module of its name
             continue
-        for part in parts[length:]:
-            found.append(getattr(found[-1], part))
         return found
     raise AttributeError(name)
 

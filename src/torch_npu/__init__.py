@@ -43,6 +43,8 @@ _report_version(_Path(__file__).parent.with_suffix(".egg-info"), __version__)
 
 from torch_npu import atb as atb  # noqa: E402 (it lists operators, so they must exist)
 
+print_npugraph_tensor = _torch.ops.npu.print_npugraph_tensor
+save_npugraph_tensor = _torch.ops.npu.save_npugraph_tensor
 _operators = _registry.publish()
 globals().update(_operators | _DTYPE_CODES)
 __all__ += [name for name in _operators if not name.startswith("_")]

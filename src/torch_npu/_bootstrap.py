@@ -19,6 +19,7 @@ from torch_npu._ops import npu as vendor_operators
 from torch_npu._ops.aten import planned
 from torch_npu._ops.planning import counted_launcher
 from torch_npu._stand_ins import toolkit_folder
+from torch_npu.multiprocessing import reductions
 
 _failure: Exception | None = None
 
@@ -73,6 +74,7 @@ def _install_device() -> None:
         torch.backends.cudnn.allow_tf32 = False
     native.set_serializers(serialization.save, serialization.load)
     sharing.register()
+    reductions._register()
     torch._register_device_module("npu", npu)
     # Without these, `import torch.npu.amp` would load a second copy of the module.
     for name in [name for name in sys.modules if name.startswith("torch_npu.npu.")]:

@@ -75,3 +75,20 @@ def test_the_extension_module_reads_and_sets_options():
     _C._npu_setOption({"ALLOW_MATMUL_HF32": "enable", "ALLOW_INTERNAL_FORMAT": "enable"})
     assert _C._npu_getOption("ALLOW_MATMUL_HF32") == b"enable"
     assert _C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
+
+
+def test_the_fft_plan_cache_keeps_a_valid_limit():
+    cache = torch.npu.backends.fft_plan_cache
+    cache.max_size = 20
+    with pytest.warns(UserWarning, match="from 1 to 99"):
+        cache.max_size = 100
+    with pytest.raises(RuntimeError, match="read-only"):
+        cache.size = 1
+    assert cache.max_size == 20
+
+
+def test_the_libraries_of_cuda_are_declined_with_a_warning():
+    with pytest.warns(UserWarning, match="blas handle"):
+        assert torch.npu.current_blas_handle() is None
+    with pytest.warns(UserWarning, match="no libraries to choose"):
+        assert torch.npu.preferred_linalg_library("magma") == torch._C._LinalgBackend.Default

@@ -1,5 +1,9 @@
+import ctypes
+
 import pytest
 import torch
+
+from chips import chip
 
 
 def test_a_stream_context_restores_the_streams_and_the_device():
@@ -107,3 +111,26 @@ def test_torchs_own_names_may_be_pointed_at_ours(monkeypatch):
         assert torch.accelerator.current_stream() == stream
     end.record()
     assert start.elapsed_time(end) >= 0
+
+
+def test_an_event_knows_when_it_was_recorded():
+    first, second = torch.npu.Event(), torch.npu.Event()
+    with pytest.raises(RuntimeError, match="must be recorded"):
+        first.recorded_time()
+    first.record()
+    torch.npu._sleep(2_000_000)
+    second.record()
+    assert second.recorded_time() - first.recorded_time() >= 2000
+
+
+def test_the_driver_makes_a_stream_that_only_its_maker_may_wait_for():
+    driver, handle = torch.npu.npurt(), ctypes.c_void_p()
+    assert driver.npuStreamCreate(ctypes.addressof(handle)) == 0
+    stream = torch.npu.ExternalStream(handle.value)
+    assert stream._as_parameter_.value == handle.value
+    for wait in stream.query, stream.synchronize:
+        with pytest.raises(RuntimeError, match=r"xternal NPU stream"):
+            wait()
+        with chip("generic"):
+            wait()
+    assert driver.npuStreamDestroy(handle.value) == 0 != driver.npuStreamDestroy(handle.value)

@@ -4,12 +4,18 @@ Both processes then use the same memory, as with CUDA, and it keeps its address 
 views, exports, graphs and other threads that use it are not disturbed.
 """
 
+import pickle
 import time
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_storage
+from torch.multiprocessing.reductions import (
+    StorageWeakRef,
+    reduce_storage,
+    shared_cache,
+    storage_from_cache,
+)
 
 from torch_npu._core import native
 from torch_npu._formats import storage
@@ -22,6 +28,25 @@ def register() -> None:
     ForkingPickler.register(torch.UntypedStorage, _reduce)
 
 
+def send(data: torch.UntypedStorage) -> bytes:
+    """A handle for `receive`, in another process. The memory lasts until that has been called."""
+    memory, _, *label = _reduce(data)[1]
+    return bytes(ForkingPickler.dumps((memory, *label)))
+
+
+def receive(handle: bytes, device: int) -> torch.UntypedStorage:
+    memory, *label = pickle.loads(handle)
+    if memory is None:
+        return _rebuild(memory, device, *label)
+    # Views that are sent apart must have one storage again.
+    key = (memory.data_ptr(), memory.numel(), device, *label)
+    known = storage_from_cache(torch.UntypedStorage, key)
+    if known is None or known.data_ptr() != memory.data_ptr():
+        known = _rebuild(memory, device, *label)
+        shared_cache[key] = StorageWeakRef(known)
+    return known
+
+
 def _reduce(data: torch.UntypedStorage) -> tuple[Any, ...]:
     if data.device.type != "npu":
         return reduce_storage(data)
@@ -30,6 +55,8 @@ def _reduce(data: torch.UntypedStorage) -> tuple[Any, ...]:
     if memory.is_cpu and memory.numel() and not native.can_share(memory):
         # The pages of memory that another library lent us are not ours to replace.
         native.swap_memory(whole, whole.clone())
+        if not native.can_share(native.physical_bytes(whole)):
+            raise RuntimeError("Memory from a pluggable allocator cannot be sent to a process.")
     anchor = native.anchor(whole, booked=False)
     info, memory = storage.describe(anchor), native.physical_bytes(anchor)
     label = (info.format, info.shape, *storage.block_and_itemsize(info))

@@ -61,6 +61,12 @@ def _judge(rule: Rule, detail: str) -> None:
             rules.limit(False, f"{detail} has no npu kernel and runs on the CPU, {_IN_CAPTURE}")
         case Rule.SEED_IN_CAPTURE:  # the vendor's NPUGeneratorImpl::philox_engine_inputs
             rules.limit(False, f"{detail} returns its random seed to the host, {_IN_CAPTURE}")
+        case Rule.RESEED_IN_CAPTURE:
+            rules.limit(
+                False,
+                "NPUGeneratorImpl::set_current_seed can be called during stream capture only if "
+                "new seed is the same as the original seed. Seed before the capture or a replay.",
+            )
 
 
 never_traced(_judge)

@@ -76,6 +76,8 @@ def _replace_runtime() -> None:
                 setattr(theirs, name, _replacement(member, getattr(theirs, name, None)))
     cuda: Any = torch.cuda
     cuda.CUDAGraph, cuda.DoubleTensor = npu.NPUGraph, npu.FloatTensor
+    for name in "_record_memory_history", "_snapshot", "_dump_snapshot":
+        setattr(cuda.memory, name, getattr(npu.memory, name))
     cuda.is_available = _is_available
     npu._lazy_call(lambda: setattr(cuda, "default_generators", npu.default_generators))
 

@@ -3,19 +3,20 @@
 # ruff: noqa: F401 (PyTorch and other libraries look up the underscored names here)
 
 import importlib as _importlib
+from types import ModuleType
 from typing import Any
 
-from torch.backends.cuda import (
+from torch_npu.npu import _npurt, aclnn, amp, backends, memory, npu_config, random, streams, utils
+from torch_npu.npu._backends import (
     enable_flash_sdp,
     enable_math_sdp,
     enable_mem_efficient_sdp,
     flash_sdp_enabled,
     math_sdp_enabled,
     mem_efficient_sdp_enabled,
+    preferred_linalg_library,
     sdp_kernel,
 )
-
-from torch_npu.npu import aclnn, amp, memory, npu_config, random, streams, utils
 from torch_npu.npu._devices import (
     _get_device_index,
     can_device_access_peer,
@@ -31,6 +32,22 @@ from torch_npu.npu._devices import (
     synchronize,
     utilization,
 )
+from torch_npu.npu._diagnosis import (
+    check_uce_in_memory,
+    finalize_dump,
+    get_sync_debug_mode,
+    init_dump,
+    set_dump,
+    set_sync_debug_mode,
+    stress_detect,
+)
+from torch_npu.npu._graph_handlers import NpuGraphOpHandler, register_npu_graph_handler
+from torch_npu.npu._host_functions import (
+    _launch_host_func,
+    _launch_host_func_pending,
+    _subscribe_report,
+    _unsubscribe_report,
+)
 from torch_npu.npu._limits import (
     get_device_limit,
     get_stream_limit,
@@ -39,6 +56,7 @@ from torch_npu.npu._limits import (
     set_op_timeout_ms,
     set_stream_limit,
 )
+from torch_npu.npu._recovery import restart_device, stop_device
 from torch_npu.npu._state import (
     _is_in_bad_fork,
     _lazy_call,
@@ -93,14 +111,22 @@ from torch_npu.npu.graphs import (
     graph_task_update_end,
     is_current_stream_capturing,
     make_graphed_callables,
+    super_kernel_scope_begin,
+    super_kernel_scope_end,
 )
 from torch_npu.npu.memory import (
+    MemPool,
+    NPUPluggableAllocator,
     caching_allocator_alloc,
     caching_allocator_delete,
+    change_current_allocator,
     empty_cache,
+    empty_virt_addr_cache,
     get_allocator_backend,
     get_per_process_memory_fraction,
     host_empty_cache,
+    host_memory_stats,
+    host_memory_stats_as_nested_dict,
     ipc_collect,
     max_memory_allocated,
     max_memory_cached,
@@ -109,14 +135,18 @@ from torch_npu.npu.memory import (
     memory_allocated,
     memory_cached,
     memory_reserved,
+    memory_snapshot,
     memory_stats,
     memory_stats_as_nested_dict,
     memory_summary,
+    reset_accumulated_host_memory_stats,
     reset_accumulated_memory_stats,
     reset_max_memory_allocated,
     reset_max_memory_cached,
+    reset_peak_host_memory_stats,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
+    use_mem_pool,
 )
 from torch_npu.npu.mstx import mstx
 from torch_npu.npu.npu_config import _CubeMathType as CubeMathType
@@ -160,7 +190,14 @@ from torch_npu.npu.streams import (
     set_stream,
     stream,
 )
-from torch_npu.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
+from torch_npu.npu.utils import (
+    clear_npu_overflow_flag,
+    current_blas_handle,
+    get_npu_overflow_flag,
+    obfuscation_calculate,
+    obfuscation_finalize,
+    obfuscation_initialize,
+)
 
 __all__ = [
     "BFloat16Storage",
@@ -185,7 +222,10 @@ __all__ = [
     "IntTensor",
     "LongStorage",
     "LongTensor",
+    "MemPool",
     "NPUGraph",
+    "NPUPluggableAllocator",
+    "NpuGraphOpHandler",
     "ShortStorage",
     "ShortTensor",
     "Stream",
@@ -194,12 +234,16 @@ __all__ = [
     "aclnn",
     "amp",
     "are_compatible_impl_enabled",
+    "backends",
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "can_device_access_peer",
+    "change_current_allocator",
+    "check_uce_in_memory",
     "clear_npu_overflow_flag",
     "config",
     "conv",
+    "current_blas_handle",
     "current_device",
     "current_stream",
     "default_stream",
@@ -208,10 +252,12 @@ __all__ = [
     "device_of",
     "disable_deterministic_with_backward",
     "empty_cache",
+    "empty_virt_addr_cache",
     "enable_deterministic_with_backward",
     "enable_flash_sdp",
     "enable_math_sdp",
     "enable_mem_efficient_sdp",
+    "finalize_dump",
     "flash_sdp_enabled",
     "get_allocator_backend",
     "get_amp_supported_dtype",
@@ -227,6 +273,7 @@ __all__ = [
     "get_rng_state_all",
     "get_soc_version",
     "get_stream_limit",
+    "get_sync_debug_mode",
     "graph",
     "graph_pool_handle",
     "graph_task_group_begin",
@@ -234,7 +281,10 @@ __all__ = [
     "graph_task_update_begin",
     "graph_task_update_end",
     "host_empty_cache",
+    "host_memory_stats",
+    "host_memory_stats_as_nested_dict",
     "init",
+    "init_dump",
     "initial_seed",
     "ipc_collect",
     "is_autocast_enabled",
@@ -257,17 +307,27 @@ __all__ = [
     "memory_allocated",
     "memory_cached",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
     "mstx",
     "npu_config",
+    "npurt",
+    "obfuscation_calculate",
+    "obfuscation_finalize",
+    "obfuscation_initialize",
+    "preferred_linalg_library",
     "random",
+    "register_npu_graph_handler",
+    "reset_accumulated_host_memory_stats",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
+    "reset_peak_host_memory_stats",
     "reset_peak_memory_stats",
     "reset_stream_limit",
+    "restart_device",
     "sdp_kernel",
     "seed",
     "seed_all",
@@ -278,6 +338,7 @@ __all__ = [
     "set_deterministic_level",
     "set_device",
     "set_device_limit",
+    "set_dump",
     "set_mm_bmm_format_nd",
     "set_op_timeout_ms",
     "set_option",
@@ -286,13 +347,25 @@ __all__ = [
     "set_rng_state_all",
     "set_stream",
     "set_stream_limit",
+    "set_sync_debug_mode",
+    "stop_device",
     "stream",
     "streams",
+    "stress_detect",
+    "super_kernel_scope_begin",
+    "super_kernel_scope_end",
     "synchronize",
     "use_compatible_impl",
+    "use_mem_pool",
     "utilization",
     "utils",
 ]
+
+
+def npurt() -> ModuleType:
+    """The driver's calls for pinning host memory and for making raw streams."""
+    _lazy_init()
+    return _npurt
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,10 @@
 
 import contextlib
 import itertools
+import json
+import os
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +16,8 @@ from torch_npu._chips import rules
 from torch_npu._core import native
 from torch_npu.npu import _waiting, streams  # noqa: F401  (it tells the core how to wait)
 from torch_npu.npu._devices import synchronize
+from torch_npu.npu._graph_handlers import HANDLERS, HandledCalls
+from torch_npu.npu._super_kernels import check_options
 
 Pool = tuple[int, int]
 
@@ -25,6 +30,7 @@ _UPDATABLE = (
 )
 _pool_ids = itertools.count(1)
 _pools: weakref.WeakValueDictionary[Pool, native.GraphPool] = weakref.WeakValueDictionary()
+graphs: "weakref.WeakSet[NPUGraph]" = weakref.WeakSet()
 
 
 class _Thread(threading.local):
@@ -57,6 +63,8 @@ class NPUGraph:
         self._graph: native.Graph | None = None
         self._memory: native.GraphPool | None = None
         self._groups: dict[object, native.TaskGroup] = {}  # by handle
+        self._handled: HandledCalls | None = None
+        graphs.add(self)
 
     def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
         if capture_error_mode not in _ERROR_MODES:
@@ -72,9 +80,11 @@ class NPUGraph:
         if self._stream == streams.default_stream():
             rules.refuse("NPU graphs must be captured on a non-default stream.")
         self._pool = _checked_pool(pool)
-        self._memory = _pools.setdefault(self._pool, native.GraphPool())
+        self._memory = _pools.setdefault(self._pool, native.GraphPool(self._pool))
         native.begin_capture(self._memory, _UPDATABLE if self.auto_dispatch_capture else ())
         begun.graph, begun.is_capturing = self, True
+        if self.auto_dispatch_capture and HANDLERS:
+            self._handled = HandledCalls().__enter__()
 
     def capture_end(self) -> None:
         in_group = begun.group_stream is not None
@@ -109,19 +119,47 @@ class NPUGraph:
                 f"The graph has {len(operators)} operators to update, but cpu_update_input has "
                 f"{len(cpu_update_input)} items."
             )
-        for operator, changes in zip(operators, itertools.cycle(cpu_update_input)):
-            operator.change(dict(changes))
+        for place, operator in enumerate(operators):
+            changes = cpu_update_input[place % len(cpu_update_input)]
+            if self._handled and place in self._handled:
+                self._handled.update(place, operator.group, changes)
+            else:
+                operator.change(dict(changes))
         for operator in operators:
             operator.signal.set()
 
     def reset(self) -> None:
         """Forget the recording. Its pool is freed with the last graph in it."""
         rules.require(begun.graph is not self, "An NPUGraph cannot be reset during its capture.")
-        self._graph, self._memory, self._groups = None, None, {}
+        self._graph, self._memory, self._groups, self._handled = None, None, {}, None
 
     def pool(self) -> Pool:
         self._captured("pool")
         return self._pool
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """Replays move a generator on whether or not it has been registered."""
+        if not isinstance(generator, torch.Generator) or generator.device.type != "npu":
+            raise TypeError(f"Expected an npu generator, but got {generator!r}.")
+
+    def super_kernel_optimize(
+        self,
+        optimize_options: dict[str, Any] | None = None,
+        debug_options: dict[str, Any] | None = None,
+    ) -> None:
+        """On a card, fuses the kernels of each super-kernel scope. No result changes."""
+        check_options(optimize_options=optimize_options, debug_options=debug_options)
+        self._captured("super_kernel_optimize")
+
+    def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
+        """Write the kernels, in order, as a Chrome trace in which each takes one tick."""
+        if self._graph is None:
+            message = "Called NPUGraph.debug_dump without a preceding successful capture."
+            return warnings.warn(message, stacklevel=2)
+        track = {"ph": "X", "pid": os.getpid(), "tid": self._stream.stream_id, "dur": 1}
+        tasks = [{"name": name, "ts": i} | track for i, name in enumerate(self._graph.task_names())]
+        with open(debug_path, "w") as file:
+            json.dump(tasks, file, indent=1)
 
     def _captured(self, method: str) -> native.Graph:
         if self._graph is None:
@@ -132,6 +170,8 @@ class NPUGraph:
         if begun.graph is not self:
             raise RuntimeError("capture_end() was called before capture_begin().")
         begun.graph, begun.group_stream, begun.is_capturing = None, None, False
+        if self._handled:
+            self._handled.__exit__(None, None, None)
         return native.end_capture()
 
 

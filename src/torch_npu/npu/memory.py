@@ -7,20 +7,47 @@ from typing import Any
 
 import torch
 
+from torch_npu._chips import rules
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu.npu import _originals
 from torch_npu.npu._devices import Device, existing_index
-from torch_npu.npu._memory_summary import format_summary
+from torch_npu.npu._memory.pinned import (
+    host_empty_cache,
+    host_memory_stats,
+    host_memory_stats_as_nested_dict,
+    reset_accumulated_host_memory_stats,
+    reset_peak_host_memory_stats,
+)
+from torch_npu.npu._memory.pools import (
+    MemPool,
+    NPUPluggableAllocator,
+    change_current_allocator,
+    get_allocator_backend,
+    use_mem_pool,
+)
+from torch_npu.npu._memory.snapshots import (  # noqa: F401 (programs use the underscored names)
+    _dump_snapshot,
+    _record_memory_history,
+    _snapshot,
+    memory_snapshot,
+)
+from torch_npu.npu._memory.summary import format_summary, nested
 from torch_npu.npu._state import _lazy_call, _lazy_init, device_count, is_initialized
 
 __all__ = [
+    "MemPool",
+    "NPUPluggableAllocator",
     "caching_allocator_alloc",
     "caching_allocator_delete",
+    "change_current_allocator",
     "empty_cache",
+    "empty_virt_addr_cache",
     "get_allocator_backend",
     "get_per_process_memory_fraction",
     "host_empty_cache",
+    "host_memory_stats",
+    "host_memory_stats_as_nested_dict",
     "ipc_collect",
     "max_memory_allocated",
     "max_memory_cached",
@@ -29,17 +56,22 @@ __all__ = [
     "memory_allocated",
     "memory_cached",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
+    "reset_accumulated_host_memory_stats",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
+    "reset_peak_host_memory_stats",
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
+    "use_mem_pool",
 ]
 
 _fractions: dict[int, float] = {}
+_allocator_settings: dict[str, str] = {}
 _raw_blocks: dict[int, torch.Tensor] = {}
 
 
@@ -51,14 +83,7 @@ def memory_stats(device: Device = None) -> OrderedDict[str, Any]:
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in memory_stats(device).items():
-        *path, leaf = key.split(".")
-        level = nested
-        for part in path:
-            level = level.setdefault(part, {})
-        level[leaf] = value
-    return nested
+    return nested(memory_stats(device))
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -104,20 +129,21 @@ def empty_cache() -> None:
         native.empty_cache()
 
 
-def host_empty_cache() -> None:
-    """Release cached pinned memory. Only the CUDA engine caches any."""
-    if is_initialized() and settings().engine == "cuda":
-        torch._C._host_emptyCache()
+def empty_virt_addr_cache() -> None:
+    """On a card, unmaps unused segments and keeps their pages. Here it is `empty_cache`."""
+    if is_initialized():
+        rules.limit(
+            _allocator_settings.get("expandable_segments") == "True",
+            "Unsupported config for empty_virt_addr_cache, please enable expandable_segments in "
+            "PYTORCH_NPU_ALLOC_CONF.",
+        )
+        empty_cache()
 
 
 def ipc_collect() -> None:
     """Release freed tensors that were kept until another process had received them."""
     _lazy_init()
     native.collect_shared_memory()
-
-
-def get_allocator_backend() -> str:
-    return "native"
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
@@ -141,6 +167,7 @@ def _set_allocator_settings(settings: str) -> None:
     """Take the text of PYTORCH_NPU_ALLOC_CONF. Only the fraction has any effect here."""
     for setting in "".join(settings.split()).split(","):
         name, _, value = setting.partition(":")
+        _allocator_settings[name] = value
         if name == "per_process_memory_fraction":
             try:
                 for index in range(device_count()):

@@ -9,15 +9,31 @@ import torch
 from torch_npu._chips.quirks import Quirk
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
+from torch_npu.npu._diagnosis import finalize_dump, init_dump, set_dump
+from torch_npu.npu._limits import (
+    get_device_limit,
+    get_stream_limit,
+    reset_stream_limit,
+    set_device_limit,
+    set_stream_limit,
+)
 from torch_npu.npu._state import _lazy_init
 
 __all__ = [
+    "finalize_dump",
+    "get_device_limit",
     "get_mm_bmm_format_nd",
+    "get_stream_limit",
+    "init_dump",
     "is_jit_compile_false",
+    "reset_stream_limit",
     "set_aoe",
     "set_compile_mode",
+    "set_device_limit",
+    "set_dump",
     "set_mm_bmm_format_nd",
     "set_option",
+    "set_stream_limit",
 ]
 
 _SWITCH = ("enable", "disable")

@@ -1,5 +1,7 @@
 """Streams and events. They are PyTorch's own, with the vendor's constructors and attributes."""
 
+import ctypes
+import os
 import time
 from typing import Any
 
@@ -15,7 +17,8 @@ from torch_npu.npu._state import device_count
 __all__ = ["Event", "ExternalEvent", "ExternalStream", "Stream", "SyncLaunchStream"]
 
 _CYCLES_PER_SECOND = 1_000_000_000
-_STREAM_ID_BITS = 40
+_STREAM_ID_BITS = 40  # as in the core's stream_handle
+_IPC_HANDLE_BYTES = 64
 
 
 class Stream(torch.Stream):
@@ -41,6 +44,13 @@ class Stream(torch.Stream):
         """Wait for all the work on this stream."""
         super().synchronize()
 
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_stream)
+
+    def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
+        """On a card, keeps the stream's work off the AI cores. No result changes."""
+
     def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
 
@@ -59,14 +69,25 @@ class SyncLaunchStream(Stream):
 
 
 class ExternalStream(Stream):
-    """The stream whose `npu_stream` is `stream_ptr`."""
+    """The stream whose `npu_stream` is `stream_ptr`. Only its maker may wait for it."""
 
-    def __new__(cls, stream_ptr: int, device: Device = None) -> "ExternalStream":
+    def __new__(cls, stream_ptr: int, device: Device = None, **kwargs: int) -> "ExternalStream":
+        if unknown := kwargs.keys() - {"priority"}:
+            raise TypeError(f"ExternalStream takes no argument {unknown.pop()!r}.")
         owner, stream_id = divmod(stream_ptr, 1 << _STREAM_ID_BITS)
         default = default_stream(device)
         if owner - 1 != default.device_index:
             raise RuntimeError(f"{stream_ptr:#x} is not the handle of a {default.device} stream.")
         return _same_stream(default, cls, stream_id)
+
+    # The vendor's csrc/core/npu/NPUStream.cpp refuses these two.
+    def query(self) -> bool:
+        rules.limit(False, "Cannot query external NPU stream status.")
+        return super().query()
+
+    def synchronize(self) -> None:
+        rules.limit(False, "External NPU stream is not supported in NPUStream::synchronize.")
+        super().synchronize()
 
 
 class Event(torch.Event):
@@ -74,6 +95,9 @@ class Event(torch.Event):
 
     # PyTorch's elapsed_time refuses a subclass as its argument, so a plain event keeps the time.
     _timer: torch.Event
+    _interprocess: bool
+    _ipc_handle: bytes | None = None  # set once other processes may know it
+    _recorded_at: int | None = None
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
@@ -82,7 +106,38 @@ class Event(torch.Event):
             cls, "npu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess
         )
         event._timer = _originals.Event("npu", enable_timing=enable_timing)
+        event._interprocess = interprocess
         return event
+
+    @classmethod
+    def from_ipc_handle(cls, device: Device, handle: bytes) -> "Event":
+        if not isinstance(handle, bytes) or len(handle) != _IPC_HANDLE_BYTES:
+            raise RuntimeError(f"handle must be the {_IPC_HANDLE_BYTES} bytes of an ipc_handle().")
+        event = cls(interprocess=True)
+        event.record(current_stream(device))
+        event._ipc_handle = handle
+        return event
+
+    def ipc_handle(self) -> bytes:
+        """From now on `record` waits for its stream, so no process ever finds the event pending."""
+        if not self._interprocess:
+            raise RuntimeError("Only an event made with interprocess=True has an IPC handle.")
+        if not self.npu_event:
+            self.record()
+        self.synchronize()
+        self._ipc_handle = self._ipc_handle or os.urandom(_IPC_HANDLE_BYTES)
+        return self._ipc_handle
+
+    def recorded_time(self) -> int:
+        """When `record` was last called, in microseconds since the machine started."""
+        if self._recorded_at is None:
+            raise RuntimeError("Event must be recorded before getting recorded timestamp.")
+        self.synchronize()
+        return self._recorded_at
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_event)
 
     @property
     def npu_event(self) -> int:
@@ -93,6 +148,9 @@ class Event(torch.Event):
         stream = current_stream() if stream is None else _checked(stream)
         super().record(stream)
         self._timer.record(stream)
+        self._recorded_at = time.monotonic_ns() // 1000
+        if self._ipc_handle:
+            self.synchronize()
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         super().wait(current_stream() if stream is None else _checked(stream))
@@ -214,5 +272,4 @@ def _sleep(cycles: int) -> None:
     """Keep the current stream busy. A cycle lasts a nanosecond."""
     if not isinstance(cycles, int):
         raise RuntimeError(f"torch.npu._sleep(): expected 'int', but got {type(cycles).__name__}")
-    current_stream().synchronize()
-    time.sleep(max(cycles, 0) / _CYCLES_PER_SECOND)
+    native.call_on_host(current_stream(), lambda: time.sleep(max(cycles, 0) / _CYCLES_PER_SECOND))

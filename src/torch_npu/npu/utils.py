@@ -1,4 +1,4 @@
-"""Versions and overflow checks. The vendor offers device and stream functions here as well."""
+"""Versions and overflow checks. The vendor offers much of the runtime here as well."""
 
 import math
 import warnings
@@ -6,6 +6,7 @@ import warnings
 import torch
 
 from torch_npu._chips.cann import CANN_VERSION, version_key
+from torch_npu._chips.hardware_only import hardware_only
 from torch_npu.npu._devices import (
     _get_device_index,
     current_device,
@@ -16,31 +17,60 @@ from torch_npu.npu._devices import (
     set_device,
     synchronize,
 )
+from torch_npu.npu._diagnosis import (
+    check_uce_in_memory,
+    finalize_dump,
+    get_sync_debug_mode,
+    init_dump,
+    set_dump,
+    set_sync_debug_mode,
+    stress_detect,
+)
+from torch_npu.npu._limits import set_op_timeout_ms
 from torch_npu.npu._state import _lazy_init
+from torch_npu.npu.memory import ipc_collect
 from torch_npu.npu.streams import StreamContext, current_stream, default_stream, set_stream, stream
 
 __all__ = [
     "StreamContext",
     "_get_device_index",
+    "check_uce_in_memory",
     "clear_npu_overflow_flag",
+    "current_blas_handle",
     "current_device",
     "current_stream",
     "default_stream",
     "device",
     "device_of",
+    "finalize_dump",
     "get_cann_version",
     "get_npu_overflow_flag",
     "get_soc_version",
+    "get_sync_debug_mode",
+    "init_dump",
+    "ipc_collect",
     "is_bf16_supported",
     "is_support_inf_nan",
     "npu_check_overflow",
+    "obfuscation_calculate",
+    "obfuscation_finalize",
+    "obfuscation_initialize",
     "set_device",
+    "set_dump",
+    "set_op_timeout_ms",
     "set_stream",
+    "set_sync_debug_mode",
     "stream",
+    "stress_detect",
     "synchronize",
 ]
 
 _CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
+_ENCLAVE = "Model obfuscation runs in the card's trusted execution environment."
+
+obfuscation_calculate = hardware_only("torch_npu.npu.obfuscation_calculate", _ENCLAVE)
+obfuscation_finalize = hardware_only("torch_npu.npu.obfuscation_finalize", _ENCLAVE)
+obfuscation_initialize = hardware_only("torch_npu.npu.obfuscation_initialize", _ENCLAVE)
 
 
 def get_cann_version(module: str = "CANN") -> str:
@@ -72,6 +102,10 @@ def npu_check_overflow(grad: torch.Tensor | float) -> bool:
     if not isinstance(grad, torch.Tensor | float):
         raise TypeError(f"grad must be a tensor or a float, but got {type(grad).__name__}.")
     return not math.isfinite(grad if isinstance(grad, float) else grad.float().sum().item())
+
+
+def current_blas_handle() -> None:
+    warnings.warn("NPU does not use blas handle.", stacklevel=2)
 
 
 def get_npu_overflow_flag() -> bool:

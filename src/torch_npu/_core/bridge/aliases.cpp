@@ -182,7 +182,7 @@ void Aliases::close_dense(const at::Tensor& real, const at::Tensor& alias) {
     twin(alias, c10::Storage({}, pair.real.nbytes(), share(pair.real, alias.device()))).copy_(alias);
   } else if (grown && pair.real.data() != pair.alias.data()) {
     auto& memory = pair.alias.unsafeGetStorageImpl()->mutable_data_ptr();
-    pair.real.set_data_ptr_noswap(adopt_memory(std::move(memory), pair.alias.nbytes(), device));
+    pair.real.set_data_ptr_noswap(adopt_result(std::move(memory), pair.alias.nbytes(), device));
     pair.real.set_nbytes(pair.alias.nbytes());
     pair.alias.set_data_ptr_noswap(share(pair.real, alias.device()));
     block_of(pair.real.data_ptr())->label(alias.sizes());
@@ -220,8 +220,9 @@ at::Tensor Aliases::adopt_dense(at::Tensor result) {
   }
   // Nothing else knows this tensor, so it can change its device where it stands.
   auto* bytes = storage.unsafeGetStorageImpl();
-  auto data = adopt_memory(std::move(bytes->mutable_data_ptr()), bytes->nbytes(), device_);
+  auto data = adopt_result(std::move(bytes->mutable_data_ptr()), bytes->nbytes(), device_);
   block_of(data)->label(result.sizes());
+  block_of(data)->dtype = result.scalar_type();
   bytes->set_data_ptr_noswap(std::move(data));
   bytes->set_allocator(allocator());
   impl->_change_backend_component_keys({kNPU, device_});
@@ -233,7 +234,7 @@ c10::Storage Aliases::adopt_storage(const c10::Storage& storage, at::IntArrayRef
   for (const auto& known : storages_) {
     if (known.alias.is_alias_of(storage)) return known.real;
   }
-  auto data = adopt_memory(share(storage, storage.device()), storage.nbytes(), device_);
+  auto data = adopt_result(share(storage, storage.device()), storage.nbytes(), device_);
   block_of(data)->label(sizes);
   c10::Storage real({}, storage.nbytes(), std::move(data), allocator(), /*resizable=*/true);
   storages_.add({real, storage, nullptr, storage.data()});

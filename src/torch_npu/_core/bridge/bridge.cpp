@@ -12,6 +12,7 @@
 #include "runtime/guard.h"
 #include "runtime/chip.h"
 #include "runtime/versions.h"
+#include "runtime/watch.h"
 
 namespace npu {
 namespace {
@@ -26,6 +27,7 @@ class Crossing {
   void run(c10::DispatchKeySet keys) {
     if (mixes_devices_) return op_.callBoxedForDispatchKey(*route_.mixed_devices, stack_);
     if (route_.absent_on_chip || route_.falls_back || route_.refuses_complex64) notice_rules();
+    if (watch.applies()) graphs::watch_launch(op_, arguments(), device_, route_.falls_back);
     if (!graphs::defers(device_) || !defer(keys)) compute(keys);
   }
 

@@ -26,6 +26,7 @@
 #include "runtime/pool.h"
 #include "runtime/versions.h"
 #include "runtime/chip.h"
+#include "runtime/watch.h"
 
 namespace npu {
 namespace {
@@ -243,6 +244,10 @@ bool defer_copy(const Tensor& self, const Tensor& source, bool non_blocking, c10
 Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
   check_copy_rank(self, source);
   auto device = (on_npu(self) ? self : source).device().index();
+  if (watch.applies()) {
+    static const auto op = find_operator("aten::copy_");
+    graphs::watch_launch(op, {self, source, non_blocking}, device, /*waits=*/false);
+  }
   bool defers = graphs::defers(device) || (on_npu(source) && graphs::defers(source.device().index()));
   if (!defers || !defer_copy(self, source, non_blocking, device)) copy_now(self, source, non_blocking, device);
   return self;
@@ -317,6 +322,7 @@ Tensor empty_strided_on(c10::DeviceIndex device, IntArrayRef sizes, IntArrayRef 
   auto storage = new_storage(
       at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype)), device);
   block_of(storage.data_ptr())->label(sizes);
+  block_of(storage.data_ptr())->dtype = dtype;
   return tensor_on(std::move(storage), dtype, sizes, strides);
 }
 
@@ -325,6 +331,7 @@ Tensor empty_with_layout(std::shared_ptr<const Layout> layout, at::ScalarType dt
   chip.check_dtype(dtype);
   auto tensor = tensor_on(new_storage(layout, device, lanes), dtype, layout->sizes,
                           c10::contiguous_strides(layout->sizes));
+  block_of(tensor.storage().data_ptr())->dtype = dtype;
   if (layout->physical_numel != layout->numel()) graphs::zero_at_replay(tensor);
   return tensor;
 }

@@ -6,6 +6,7 @@
 #include "bridge/rehearsal.h"
 #include "runtime/generator.h"
 #include "runtime/guard.h"
+#include "runtime/watch.h"
 
 namespace npu::graphs {
 namespace {
@@ -83,6 +84,16 @@ Kernel drawing_from(Kernel kernel, at::Generator state) {
   return kernel;
 }
 
+// A replay draws from the state that the generator has now, whatever graphsafe_set_state does later.
+Kernel bound_to_state(Kernel kernel, at::Generator generator) {
+  kernel.run = [run = kernel.run, generator, state = generator.graphsafe_get_state()](Stack& stack) mutable {
+    auto restore = c10::make_scope_exit([&, now = generator.graphsafe_get_state()] { generator.graphsafe_set_state(now); });
+    generator.graphsafe_set_state(state);
+    run(stack);
+  };
+  return kernel;
+}
+
 class Recorder final : public Capture {
  public:
   Recorder(std::shared_ptr<GraphPool> pool, std::vector<std::string> updatable)
@@ -128,18 +139,30 @@ class Recorder final : public Capture {
       kernel = drawing_from(std::move(kernel), *outcome.drawn_from);
       derive_generator({}, kernel.device);  // moves on, so that the next such kernel draws other numbers
     }
+    if (outcome.drawn_from) kernel = bound_to_state(kernel, generator_of(kernel, arguments));
     auto task = make_task(kernel, arguments, outcome, host_results_);
     note_memory(task, arguments, outcome);
     if (in_group_ || !std::ranges::count(updatable_, kernel.name)) {
       tasks_.push_back(std::move(task));
       return outcome;
     }
+    begin_updatable();
+    tasks_.push_back(std::move(task));
+    end_updatable();
+    return outcome;
+  }
+
+  void begin_updatable() {
     auto signal = std::make_shared<Signal>();
     signal->for_update = true;
     add_steps(std::array{Step{.awaits = signal}});
-    tasks_.push_back(std::move(task));
-    graph_->updatable.push_back({close_group(), signal});
-    return outcome;
+    graph_->updatable.push_back({nullptr, signal});
+    in_group_ = true;
+  }
+
+  size_t end_updatable() {
+    graph_->updatable.back().group = end_group();
+    return graph_->updatable.size() - 1;
   }
 
   void add_steps(std::span<const Step> steps) {
@@ -148,7 +171,7 @@ class Recorder final : public Capture {
     graph_->steps.insert(graph_->steps.end(), steps.begin(), steps.end());
   }
 
-  void add_chore(const char* name, c10::DeviceIndex device, std::function<void()> work) {
+  void add_chore(const char* name, c10::DeviceIndex device, std::function<void()> work) override {
     auto run = [work = std::move(work), device](Stack&) {
       EngineScope scope(device);
       work();
@@ -189,6 +212,7 @@ class Recorder final : public Capture {
     auto group = std::make_shared<TaskGroup>();
     group->replace(std::make_shared<const std::vector<Task>>(std::exchange(tasks_, {})));
     graph_->steps.push_back(step_for(group));
+    graph_->groups.push_back(group);
     return group;
   }
 
@@ -301,6 +325,20 @@ void submit(c10::Stream stream, std::span<const Step> steps) {
   launch(stream, steps);
 }
 
+void watch_launch(const c10::OperatorHandle& op, at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device, bool waits) {
+  watch.check_running(device);
+  const auto& name = op.operator_name().name;
+  const bool is_copy = name == "aten::copy_";
+  for (const auto& argument : arguments.slice(is_copy)) {
+    each_tensor(argument, [](const at::Tensor& tensor) { watch.check_safe(tensor); });
+  }
+  if (is_copy && on_npu(arguments[0].toTensor()) && arguments[0].toTensor().has_storage()) {
+    if (auto* block = block_of(arguments[0].toTensor().storage().data_ptr())) block->unsafe = false;
+  }
+  if (watch.sync_mode == Watch::kQuiet || in_reused_kernel) return;
+  if (waits || waits_for_device({.name = name, .op = op}, arguments.vec())) watch.notice_sync(name);
+}
+
 void zero_at_replay(const at::Tensor& tensor) {
   auto* recorder = current_recorder();
   if (!recorder) return;
@@ -339,6 +377,16 @@ void begin_group() {
 std::shared_ptr<TaskGroup> end_group() {
   TORCH_INTERNAL_ASSERT(current_recorder());
   return current_recorder()->end_group();
+}
+
+void begin_updatable() {
+  TORCH_INTERNAL_ASSERT(current_recorder());
+  current_recorder()->begin_updatable();
+}
+
+size_t end_updatable() {
+  TORCH_INTERNAL_ASSERT(current_recorder());
+  return current_recorder()->end_updatable();
 }
 
 void begin_update(c10::Stream stream) {

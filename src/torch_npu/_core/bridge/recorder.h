@@ -28,6 +28,7 @@ struct Graph {
   };
   std::vector<Step> steps;
   std::vector<Updatable> updatable;
+  std::vector<std::shared_ptr<TaskGroup>> groups;  // those of the steps
 };
 
 bool would_defer(c10::DeviceIndex device);
@@ -41,6 +42,9 @@ bool defer(const Kernel& kernel, Stack& stack, size_t count);
 // The same for steps that are ready.
 void submit(c10::Stream stream, std::span<const Step> steps);
 
+// What runtime/watch.h asks for, before an operator's kernel. `waits` if it does so whatever its arguments.
+void watch_launch(const c10::OperatorHandle& op, at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device, bool waits);
+
 // The padding of a private format, in a pool's memory, must be zeroed again at each replay.
 void zero_at_replay(const at::Tensor& tensor);
 // Points the capture's tasks so far at `to` instead of `from`. False if it cannot stand for it.
@@ -53,6 +57,9 @@ void begin_capture(std::shared_ptr<GraphPool> pool, std::vector<std::string> upd
 std::shared_ptr<Graph> end_capture();  // null if the capture has failed
 void begin_group();
 std::shared_ptr<TaskGroup> end_group();
+// The same for a group that a replay waits at, until NPUGraph.update. Returns its place in `updatable`.
+void begin_updatable();
+size_t end_updatable();
 void begin_update(c10::Stream stream);
 // False, and nothing changes, if the update launched no kernel for a group that has some.
 bool end_update(std::shared_ptr<TaskGroup> group);

@@ -140,21 +140,24 @@ class Trial {
 
 // Runs the kernel, and puts its generator back. Returns a copy of that if the kernel moved it.
 std::optional<at::Generator> run_without_drawing(const Kernel& kernel, Stack& stack) {
-  auto generator = default_generator(kernel.device);
-  for (const auto& argument : stack) {
-    if (argument.isGenerator() && argument.toGenerator().device().is_privateuseone()) {
-      generator = argument.toGenerator();
-    }
-  }
+  auto generator = generator_of(kernel, stack);
   const auto offset = generator.get_offset();
   auto restore = c10::make_scope_exit([&] { generator.set_offset(offset); });
   kernel.run(stack);
   if (generator.get_offset() == offset) return {};
+  count_captured_draw(generator, generator.get_offset() - offset);
   generator.set_offset(offset);
   return generator.clone();
 }
 
 }  // namespace
+
+at::Generator generator_of(const Kernel& kernel, const Stack& arguments) {
+  for (const auto& argument : arguments) {
+    if (argument.isGenerator() && argument.toGenerator().device().is_privateuseone()) return argument.toGenerator();
+  }
+  return default_generator(kernel.device);
+}
 
 c10::Storage Rehearsal::stand_in(const c10::Storage& storage, bool written) {
   auto pinned = pin(storage);

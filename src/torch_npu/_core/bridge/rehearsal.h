@@ -31,6 +31,9 @@ class Rehearsal {
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, c10::Storage>> shadows_;
 };
 
+// The npu generator that the call would draw from.
+at::Generator generator_of(const Kernel& kernel, const Stack& arguments);
+
 // Runs nothing, and asks the meta kernel. Empty if that is missing or refuses.
 std::optional<Outcome> predict(const Kernel& kernel, const Stack& arguments);
 

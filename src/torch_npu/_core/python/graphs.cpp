@@ -99,19 +99,35 @@ void bind_signals(py::module_& m) {
 }
 
 void bind_recording(py::module_& m) {
-  py::class_<GraphPool, std::shared_ptr<GraphPool>>(m, "GraphPool").def(py::init<>());
+  py::class_<GraphPool, std::shared_ptr<GraphPool>>(m, "GraphPool")
+      .def(py::init([](PoolId id, std::optional<UserAllocator> allocator, bool is_mem_pool, bool lends, bool splits) {
+             return std::make_shared<GraphPool>(PoolOptions{id, allocator, is_mem_pool, lends, splits});
+           }),
+           py::arg("id"), py::arg("allocator") = py::none(), py::arg("is_mem_pool") = false,
+           py::arg("lends") = false, py::arg("splits") = true);
   py::class_<TaskGroup, std::shared_ptr<TaskGroup>>(m, "TaskGroup");
   py::class_<Graph::Updatable>(m, "Updatable")
+      .def_readonly("group", &Graph::Updatable::group)
       .def_readonly("signal", &Graph::Updatable::signal)
       .def("change", &change_arguments);
   py::class_<Graph, std::shared_ptr<Graph>>(m, "Graph")
       .def_readonly("updatable", &Graph::updatable)
+      .def("task_names", [](const Graph& self) {
+        std::vector<std::string> names;
+        for (const auto& group : self.groups) {
+          auto tasks = group->tasks();
+          for (const auto& task : *tasks) names.push_back(task.kernel.name);
+        }
+        return names;
+      })
       .def("replay", [](std::shared_ptr<Graph> self, c10::Stream stream) { submit(stream, self->steps); },
            Unlocked());
   m.def("begin_capture", &begin_capture);
   m.def("end_capture", &end_capture, Unlocked());
   m.def("begin_group", &begin_group);
   m.def("end_group", &end_group);
+  m.def("begin_updatable", &begin_updatable);
+  m.def("end_updatable", &end_updatable);
   m.def("begin_update", &begin_update);
   m.def("end_update", &end_update, Unlocked());
 }
@@ -120,6 +136,14 @@ void bind_launching(py::module_& m) {
   m.def("may_defer", [] { return reasons_to_defer > 0 && !launch_mode.direct; });
   m.def("defers", [](int device) { return defers(resolve_device(device)); });
   m.def("defer", &defer_function, Unlocked());
+  m.def("call_on_host", [](c10::Stream stream, std::function<void()> function) {
+    auto work = [stream, function = std::make_shared<decltype(function)>(std::move(function))] {
+      if (!engine.is_cpu()) engine.stream(stream).synchronize();
+      Direct direct;
+      (*function)();
+    };
+    submit(stream, std::array{Step{.work = std::move(work)}});
+  }, Unlocked());
   m.def("launch_directly", [](bool direct) { return std::exchange(launch_mode.direct, direct); });
   m.def("predates_capture", [](const at::Tensor& tensor) {
     if (!current_capture() || !on_npu(tensor)) return false;

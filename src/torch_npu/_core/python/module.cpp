@@ -16,6 +16,7 @@
 #include "runtime/hooks.h"
 #include "runtime/ledger.h"
 #include "runtime/pool.h"
+#include "runtime/sources.h"
 #include "runtime/chip.h"
 #include "runtime/versions.h"
 
@@ -194,7 +195,8 @@ void bind_chip(py::module_& m) {
       .value("OUT_OF_MEMORY", Rule::kOutOfMemory)
       .value("WAIT_IN_CAPTURE", Rule::kWaitInCapture)
       .value("FALLBACK_IN_CAPTURE", Rule::kFallbackInCapture)
-      .value("SEED_IN_CAPTURE", Rule::kSeedInCapture);
+      .value("SEED_IN_CAPTURE", Rule::kSeedInCapture)
+      .value("RESEED_IN_CAPTURE", Rule::kReseedInCapture);
   py::class_<Chip>(m, "Chip")
       .def_readwrite("double_gives_float", &Chip::double_gives_float)
       .def_readwrite("ignores_channels_last", &Chip::ignores_channels_last)
@@ -245,6 +247,7 @@ void bind_operators(py::module_& m) {
     return Aliases(tensor.get_device()).open(tensor, Aliases::kWrite);
   });
   m.def("adopt", [](const at::Tensor& tensor, int device) {
+    auto restore = c10::make_scope_exit([outer = std::exchange(keeps_address, true)] { keeps_address = outer; });
     return Aliases(resolve_device(device)).adopt(tensor);
   });
 }
@@ -297,6 +300,8 @@ PYBIND11_MODULE(native, m) {
   npu::bind_chip(m);
   npu::bind_operators(m);
   npu::bind_graphs(m);
+  npu::bind_allocation(m);
+  npu::bind_watch(m);
   npu::bind_waiting(m);
   npu::bind_process_group(m);
   npu::bind_observer(m);

@@ -1,10 +1,12 @@
 #include "runtime/allocator.h"
 
+#include "runtime/census.h"
 #include "runtime/guard.h"
 #include "runtime/launch_mode.h"
 #include "runtime/ledger.h"
 #include "runtime/pool.h"
 #include "runtime/versions.h"
+#include "runtime/sources.h"
 
 namespace npu {
 namespace {
@@ -32,7 +34,10 @@ void drop_user(void* context) {
 
 void drop_owner(void* context) {
   auto* block = static_cast<Block*>(context);
-  if (!--block->owners && block->booked) refund(block->device, block->nbytes);
+  if (!--block->owners && block->booked && block->nbytes) {
+    refund(block->device, block->nbytes);
+    census::leave(*block);
+  }
   drop_user(block);
 }
 
@@ -40,6 +45,7 @@ at::DataPtr allocate_on(size_t nbytes, c10::DeviceIndex device) {
   check_capacity(device, nbytes);
   try {
     if (auto* capture = graphs::current_capture(); capture && nbytes) return capture->allocate(nbytes, device);
+    if (auto data = allocate_from_source(nbytes, device)) return std::move(*data);
     return adopt_memory(engine.allocate(nbytes, device), nbytes, device);
   } catch (const NpuOutOfMemory&) {
     throw;
@@ -104,8 +110,16 @@ void install_allocator() { c10::SetAllocator(kNPU, allocator()); }
 at::DataPtr adopt_memory(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device) {
   const bool booked = !graphs::launch_mode.unbooked;
   if (booked) charge(device, nbytes);
-  void* data = memory.get();
-  return {data, new Block{std::move(memory), device, nbytes, booked}, &drop_owner, {kNPU, device}};
+  auto* block = new Block{std::move(memory), device, nbytes, booked};
+  if (booked && nbytes) census::enter(*block);
+  return {block->memory.get(), block, &drop_owner, {kNPU, device}};
+}
+
+at::DataPtr adopt_result(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device) {
+  auto data = allocate_from_source(nbytes, device);
+  if (!data) return adopt_memory(std::move(memory), nbytes, device);
+  copy_bytes(data->get(), memory.get(), nbytes, device);
+  return std::move(*data);
 }
 
 c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device) {

@@ -24,6 +24,13 @@ struct Block {
   Notes notes = {};
   std::atomic<int> owners = 1;  // keep it booked on the device
   std::atomic<int> users = 1;   // keep its memory; every owner is one
+  std::optional<at::ScalarType> dtype = {};  // of the tensor that the storage was made for
+  bool unsafe = false;                       // its device has been restarted since it was filled
+  struct {
+    Block *newer, *older;
+    uint64_t stream;
+    int stack;
+  } listing = {};  // census.cpp's
 
   void label(at::IntArrayRef sizes) {
     format = default_format(sizes.size());
@@ -36,6 +43,8 @@ c10::Allocator* allocator();
 
 // Books engine memory on an npu device. If that raises, `memory` is untouched.
 at::DataPtr adopt_memory(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device);
+// The same for a kernel's result, which is copied if the program has chosen a source of memory.
+at::DataPtr adopt_result(at::DataPtr&& memory, size_t nbytes, c10::DeviceIndex device);
 c10::Storage new_storage(size_t nbytes, c10::DeviceIndex device);
 // The padding is zero, except that a caller may take over the unused lanes of the last blocks.
 enum Lanes { kZeroLanes, kCallerFillsLanes };

@@ -5,6 +5,7 @@
 
 #include "runtime/guard.h"
 #include "runtime/listener.h"
+#include "runtime/watch.h"
 
 namespace npu::graphs {
 namespace {
@@ -116,6 +117,7 @@ void finish(const std::string& what, std::function<bool()> is_over) {
 }  // namespace
 
 void launch(c10::Stream stream, std::span<const Step> steps) {
+  if (watch.applies()) watch.check_running(stream.device_index());
   for (; !steps.empty(); steps = steps.subspan(1)) {
     std::unique_lock lock(streams.mutex);
     if (streams.backlogs.contains(stream) || !try_to_pass(steps.front())) {

@@ -12,7 +12,7 @@ namespace npu {
 enum class Rule {
   kMixedDevices, kLackedDtype, kComplexIndex, kDoubleCast, kMemoryFormat, kCopyRank,
   kNoSparseKernel, kFallback, kOverdrawn, kOutOfMemory,
-  kWaitInCapture, kFallbackInCapture, kSeedInCapture,
+  kWaitInCapture, kFallbackInCapture, kSeedInCapture, kReseedInCapture,
 };
 
 struct Chip {

@@ -4,7 +4,9 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 
+#include "runtime/chip.h"
 #include "runtime/guard.h"
+#include "runtime/launch_mode.h"
 
 namespace npu {
 namespace {
@@ -17,41 +19,74 @@ class Generator final : public c10::GeneratorImpl {
   // the CPU's kernel that refuses it.
   explicit Generator(c10::DeviceIndex device) : GeneratorImpl({kNPU, device}, {}) {}
 
-  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
-  uint64_t current_seed() const override { return state_[0]; }
+  void set_current_seed(uint64_t seed) override {
+    if (graphs::current_capture()) {
+      if (seed == current_seed()) return;
+      chip.judge(Rule::kReseedInCapture, "");
+    }
+    *state_ = {seed, 0};
+  }
+  uint64_t current_seed() const override { return (*state_)[0]; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
     return current_seed();
   }
   void set_offset(uint64_t offset) override {
-    TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4, but is ", offset);
-    state_[1] = offset;
+    check_offset(offset);
+    (*state_)[1] = offset;
   }
-  uint64_t get_offset() const override { return state_[1]; }
+  uint64_t get_offset() const override { return (*state_)[1]; }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    auto bytes = at::detail::empty_cpu({sizeof state_}, at::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof state_);
+    State shown = *state_;
+    if (auto* capture = graphs::current_capture()) shown[1] = captured_offset(*capture);
+    auto bytes = at::detail::empty_cpu({sizeof shown}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &shown, sizeof shown);
     return bytes.getIntrusivePtr();
   }
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
     TORCH_CHECK(bytes.numel() == 16 || bytes.numel() == 8, "RNG state is wrong size: it has ",
                 bytes.numel(), " bytes, and an npu generator takes 16, or 8 for the seed alone.");
-    decltype(state_) given{};
+    State given{};
     std::memcpy(&given, bytes.data(), bytes.numel());
-    set_offset(given[1]);
-    state_ = given;
+    check_offset(given[1]);
+    set_current_seed(given[0]);
+    auto* capture = graphs::current_capture();
+    if (!capture) return set_offset(given[1]);
+    uint64_t step = given[1] - std::exchange(captured_offset(*capture), given[1]);
+    if (step) capture->add_chore("set_rng_state", device().index(), [state = state_, step] { (*state)[1] += step; });
   }
 
+  // These two share the state itself, and do not copy it.
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    auto other = c10::make_intrusive<Generator>(device().index());
+    other->state_ = state_;
+    return other;
+  }
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& source) override {
+    const auto* other = dynamic_cast<const Generator*>(source.get());
+    TORCH_CHECK(other, "Expected a NPU Generator, but got one on ", source->device(), ".");
+    state_ = other->state_;
+  }
+
+  // In a capture, an offset counts from wherever the generator stands when a replay begins.
+  uint64_t& captured_offset(graphs::Capture& capture) const { return capture.generator_offsets[state_]; }
+
  private:
+  using State = std::array<uint64_t, 2>;  // seed, offset
+
+  static void check_offset(uint64_t offset) {
+    TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4, but is ", offset);
+  }
+
   Generator* clone_impl() const override {
     auto* copy = new Generator(device().index());
-    copy->state_ = state_;
+    *copy->state_ = *state_;
     return copy;
   }
 
-  std::array<uint64_t, 2> state_{c10::default_rng_seed_val, 0};  // seed, offset
+  std::shared_ptr<State> state_ = std::make_shared<State>(State{c10::default_rng_seed_val, 0});
 };
 
 // SplitMix64. Stored RNG states must keep giving the same numbers, so this may not change.
@@ -96,6 +131,7 @@ at::Generator new_generator(c10::DeviceIndex device) {
 
 const at::Generator& default_generator(c10::DeviceIndex device) {
   static const auto* generators = [] {
+    graphs::Direct direct;
     auto* all = new std::array<at::Generator, kMaxDevices>;
     for (int index = 0; index < kMaxDevices; ++index) {
       ((*all)[index] = at::make_generator<Generator>(index)).seed();
@@ -117,6 +153,10 @@ at::Generator derive_generator(const std::optional<at::Generator>& given, c10::D
   auto generator = engine_hooks().getNewGenerator(engine.device(device).index());
   generator.set_current_seed(seed);
   return generator;
+}
+
+void count_captured_draw(const at::Generator& generator, uint64_t amount) {
+  if (auto* capture = graphs::launch_mode.capture) generator.get<Generator>()->captured_offset(*capture) += amount;
 }
 
 BorrowedGenerator::BorrowedGenerator(c10::DeviceIndex device)

@@ -1,26 +1,55 @@
 #include "runtime/graph_pool.h"
 
 #include <map>
+#include <set>
 
 #include "runtime/launch_mode.h"
 #include "runtime/ledger.h"
 
 namespace npu::graphs {
 
+namespace {
+
+struct AllSegments {
+  std::mutex mutex;
+  std::set<const Segment*> live;
+};
+
+AllSegments& all_segments = *new AllSegments;
+
+}  // namespace
+
 // The ledger books its blocks as usual, and has the gaps between them set aside.
 struct Segment {
-  Segment(size_t request, c10::DeviceIndex device)
-      : request(request), size(segment_size(block_size(request))), device(device), gaps{{0, size}} {
+  Segment(size_t request, c10::DeviceIndex device, const PoolOptions& pool)
+      : request(request), size(segment_size(block_size(request))), device(device), pool(pool), gaps{{0, size}} {
     charge(device, request, /*apart=*/true);
+    if (pool.lends) lend(device, request, size);
   }
-  ~Segment() { set_aside(device, request, -int64_t(size)); }
+  ~Segment() {
+    note_gaps(-int64_t(size));
+    if (pool.is_mem_pool) release_segments(device, size);
+    std::lock_guard lock(all_segments.mutex);
+    all_segments.live.erase(this);
+  }
+
+  void fill() {
+    memory = pool.allocator ? pool.allocator->allocate(size, device) : engine.allocate(size, device);
+    std::lock_guard lock(all_segments.mutex);
+    all_segments.live.insert(this);
+  }
+
+  void note_gaps(int64_t change) const {
+    set_aside(device, request, change);
+    if (pool.lends) lend(device, request, change);
+  }
 
   bool serves(size_t nbytes, c10::DeviceIndex where) const {
     return where == device && is_small(nbytes) == is_small(request);
   }
 
   void give_back(size_t offset, size_t length) {
-    set_aside(device, request, length);
+    note_gaps(length);
     std::lock_guard lock(mutex);
     if (auto after = gaps.extract(offset + length)) length += after.mapped();
     auto next = gaps.lower_bound(offset);
@@ -33,7 +62,7 @@ struct Segment {
 
   // The gap that holds `offset` may have grown since it was chosen.
   void take(size_t offset, size_t length) {
-    set_aside(device, request, -int64_t(length));
+    note_gaps(-int64_t(length));
     std::lock_guard lock(mutex);
     auto gap = gaps.extract(std::prev(gaps.upper_bound(offset)));
     size_t start = gap.key(), end = start + gap.mapped();
@@ -43,6 +72,7 @@ struct Segment {
 
   const size_t request, size;  // the request is the one that the segment was made for
   const c10::DeviceIndex device;
+  const PoolOptions pool;
   at::DataPtr memory;
   std::mutex mutex;
   std::map<size_t, size_t> gaps;  // lengths, by offset
@@ -91,13 +121,14 @@ at::DataPtr GraphPool::allocate(size_t nbytes, c10::DeviceIndex device, uint64_t
     if (!segment->serves(nbytes, device)) continue;
     std::lock_guard gaps(segment->mutex);
     for (auto [start, gap] : segment->gaps) {
+      if (!options_.splits && gap < segment->size) continue;
       if (length <= gap && gap < smallest_gap) best = segment, offset = start, smallest_gap = gap;
     }
   }
   if (!best) {
     lock.unlock();  // running out of memory takes the GIL
-    best = std::make_shared<Segment>(nbytes, device);
-    best->memory = engine.allocate(best->size, device);
+    best = std::make_shared<Segment>(nbytes, device, options_);
+    best->fill();
     lock.lock();
     segments_.push_back(best);
   }
@@ -107,9 +138,20 @@ at::DataPtr GraphPool::allocate(size_t nbytes, c10::DeviceIndex device, uint64_t
   auto* lease = new Lease{best, offset, length, owner};
   auto* address = static_cast<char*>(best->memory.get()) + offset;
   auto data = adopt_memory({address, lease, &end_lease, best->memory.device()}, nbytes, device);
+  if (!owner) return data;
   std::lock_guard registry(leases.mutex);
   leases.by_block[lease->block = block_of(data)] = lease;
   return data;
+}
+
+std::vector<std::tuple<int, uintptr_t, size_t, bool, PoolId>> pool_segments() {
+  std::vector<std::tuple<int, uintptr_t, size_t, bool, PoolId>> rows;
+  std::lock_guard lock(all_segments.mutex);
+  for (const auto* segment : all_segments.live) {
+    rows.emplace_back(segment->device, reinterpret_cast<uintptr_t>(segment->memory.get()), segment->size,
+                      is_small(segment->request), segment->pool.id);
+  }
+  return rows;
 }
 
 uint64_t owner_of(const c10::Storage& storage) {

@@ -5,6 +5,7 @@
 #include "runtime/backlog.h"
 #include "runtime/chip.h"
 #include "runtime/versions.h"
+#include "runtime/watch.h"
 
 namespace npu {
 namespace {
@@ -151,10 +152,12 @@ struct Backlogged : Guard {
     Guard::synchronizeEvent(event);
   }
   void synchronizeStream(const c10::Stream& stream) const override {
+    if (watch.applies()) watch.check_running(stream.device_index()), watch.notice_sync("Stream.synchronize");
     graphs::finish_stream("Stream.synchronize", stream);
     Guard::synchronizeStream(stream);
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
+    if (watch.applies()) watch.check_running(resolve_device(index));
     graphs::finish_device("torch.npu.synchronize", resolve_device(index));
     Guard::synchronizeDevice(index);
   }

@@ -13,5 +13,7 @@ void hide_devices(bool hidden);
 // Checks an index, and turns -1 into the current device.
 c10::DeviceIndex resolve_device(c10::DeviceIndex index);
 c10::Stream current_stream(c10::DeviceIndex index);
+// The number that stands for a raw handle, as in `Stream.npu_stream`.
+inline uint64_t stream_handle(c10::Stream stream) { return uint64_t(stream.device_index() + 1) << 40 | stream.id(); }
 
 }  // namespace npu

@@ -13,6 +13,11 @@ struct Capture {
   // `change` would give the storage other memory. Returns whether it has been called.
   virtual bool move(const c10::Storage& storage, c10::function_ref<void()> change) = 0;
   virtual void refuse_wait(const std::string& what) = 0;
+  // Work for each replay, at this point of the graph.
+  virtual void add_chore(const char* name, c10::DeviceIndex device, std::function<void()> work) = 0;
+
+  // How far a replay will have moved each generator's state by now.
+  std::unordered_map<std::shared_ptr<void>, uint64_t> generator_offsets;
 
  protected:
   ~Capture() = default;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
+#include "runtime/census.h"
 #include "runtime/chip.h"
 
 namespace npu {
@@ -27,7 +28,8 @@ void book(StatArray& stats, Pools pool, void (Stat::*change)(size_t), size_t amo
 struct Account {
   DeviceStats stats;
   std::array<std::vector<size_t>, 3> segments;
-  std::array<size_t, 3> aside{};  // the gaps in graphs' pools
+  std::array<size_t, 3> aside{};  // the gaps in graphs' pools and MemPools
+  std::array<size_t, 3> lent{};   // those of them that serve as a last resort
   double fraction = 1;
   size_t peak = 0;
   int64_t* published = nullptr;
@@ -49,11 +51,12 @@ struct Account {
     if (published) *published = reserved();
   }
 
-  void release() {
+  void release(size_t at_most = SIZE_MAX) {
     for (auto pool : {kSmall, kLarge}) {
       std::sort(segments[pool].rbegin(), segments[pool].rend());
       std::erase_if(segments[pool], [&](size_t nbytes) {
-        if (reserved(pool) - nbytes < taken(pool)) return false;
+        if (nbytes > at_most || reserved(pool) - nbytes < taken(pool)) return false;
+        at_most -= nbytes;
         book_segment(&Stat::decrease, pool, nbytes);
         ++stats.num_device_free;
         return true;
@@ -88,7 +91,11 @@ bool try_charge(Account& account, size_t nbytes, double limit, bool apart) {
     if (!can_grow()) {
       ++account.stats.num_alloc_retries;
       account.release();
-      if (!can_grow()) return false;
+      if (!can_grow()) {
+        if (apart || account.taken(pool) + block > account.reserved(pool) + account.lent[pool]) return false;
+        account.book_block(&Stat::increase, nbytes);
+        return true;
+      }
     }
     account.segments[pool].push_back(segment);
     account.book_segment(&Stat::increase, pool, segment);
@@ -158,6 +165,16 @@ void set_aside(c10::DeviceIndex device, size_t nbytes, int64_t change) {
   ledger.accounts[device].aside[pool_of(block_size(nbytes))] += change;
 }
 
+void lend(c10::DeviceIndex device, size_t nbytes, int64_t change) {
+  std::lock_guard lock(ledger.mutex);
+  ledger.accounts[device].lent[pool_of(block_size(nbytes))] += change;
+}
+
+void release_segments(c10::DeviceIndex device, size_t nbytes) {
+  std::lock_guard lock(ledger.mutex);
+  ledger.accounts[device].release(nbytes);
+}
+
 void refund(c10::DeviceIndex device, size_t nbytes) {
   if (!nbytes) return;
   std::lock_guard lock(ledger.mutex);
@@ -190,6 +207,7 @@ void throw_out_of_memory(c10::DeviceIndex device, size_t nbytes, bool host) {
       format_size(account.reserved()), " reserved in total by PyTorch).",
       host ? " The chip has room, but the machine that emulates it does not." : "");
   lock.unlock();
+  census::note_out_of_memory(device, segment_size(block_size(nbytes)));
   throw fail(message);
 }
 

@@ -33,6 +33,10 @@ bool is_small(size_t nbytes);
 void charge(c10::DeviceIndex device, size_t nbytes, bool apart = false);
 // Keeps more, or less, of the segments for blocks like `nbytes` from ordinary use.
 void set_aside(c10::DeviceIndex device, size_t nbytes, int64_t change);
+// Lets ordinary blocks use so much more, or less, of what is set aside, when nothing else is left.
+void lend(c10::DeviceIndex device, size_t nbytes, int64_t change);
+// Gives up unused segments of at most this size in all.
+void release_segments(c10::DeviceIndex device, size_t nbytes);
 void refund(c10::DeviceIndex device, size_t nbytes);
 // Refuses a request that even an empty device could not hold.
 void check_capacity(c10::DeviceIndex device, size_t nbytes);

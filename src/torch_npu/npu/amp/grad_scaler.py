@@ -9,6 +9,8 @@ from torch_npu.npu._state import is_available
 
 __all__ = ["GradScaler"]
 
+_STATUS_SIZE = 8
+
 
 class GradScaler(torch.amp.GradScaler):
     """With `dynamic=False`, the scale stays fixed and no step is skipped."""
@@ -64,6 +66,16 @@ class GradScaler(torch.amp.GradScaler):
         if self._enabled and not self._dynamic and new_scale is None:
             new_scale = self._scale
         super().update(new_scale)
+
+    @staticmethod
+    def get_npu_overflow_flag() -> bool:
+        """The flag that older chips set instead of giving inf."""
+        status = torch.ops.npu.npu_get_float_status(torch.zeros(_STATUS_SIZE, device="npu"))
+        return bool(status[0])
+
+    @staticmethod
+    def clear_npu_overflow_flag() -> None:
+        torch.ops.npu.npu_clear_float_status(torch.zeros(_STATUS_SIZE, device="npu"))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | ({"dynamic": self._dynamic} if self._enabled else {})

@@ -1,6 +1,7 @@
-"""The table that `memory_summary` returns, in the vendor's layout."""
+"""The table that `memory_summary` returns, in the vendor's layout, and nested statistics."""
 
 from collections.abc import Mapping
+from typing import Any
 
 _WIDTH = 75
 _COLUMNS = ("current", "peak", "allocated", "freed")
@@ -56,3 +57,15 @@ def _cell(value: int, total: int, in_bytes: bool) -> str:
     )
     power = sum(total >= limit * step**smaller for smaller in range(len(units) - 1))
     return f"{value // step**power:7} {units[power]:2}"
+
+
+def nested(stats: Mapping[str, int]) -> dict[str, Any]:
+    """With a level for each part of the dotted keys."""
+    tree: dict[str, Any] = {}
+    for key, value in stats.items():
+        *path, leaf = key.split(".")
+        level = tree
+        for part in path:
+            level = level.setdefault(part, {})
+        level[leaf] = value
+    return tree

@@ -5,13 +5,10 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
+from torch_npu.npu.aclnn.backends import version
 from torch_npu.npu.npu_config import conv
 
 __all__ = ["flags", "version"]
-
-
-def version() -> None:
-    """The vendor reports no version for this library."""
 
 
 @contextlib.contextmanager

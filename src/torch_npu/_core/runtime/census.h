@@ -1,0 +1,43 @@
+// The blocks that are booked now, and the history of their coming and going: a memory snapshot.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "runtime/allocator.h"
+
+namespace npu::census {
+
+enum class Action { kAlloc, kFree, kOutOfMemory };
+
+struct Entry {
+  Action action;
+  int device;
+  uintptr_t address;
+  size_t nbytes;
+  uint64_t stream;
+  int64_t microseconds;
+  int stack;  // a number from `Host::stack`, or -1
+};
+
+// Each level includes those before it.
+enum Stacks { kNoStacks, kOfLiveBlocks, kOfAllocations, kOfFrees };
+
+// What needs Python. python/allocation.cpp fills it in. They take the GIL, so hold no lock.
+struct Host {
+  std::function<int()> stack;
+  std::function<void(int device, size_t nbytes)> out_of_memory;
+};
+
+inline Host& host = *new Host;  // never destroyed: it holds Python functions
+
+void enter(Block& block);
+void leave(Block& block);
+void note_out_of_memory(c10::DeviceIndex device, size_t nbytes);
+// `visit` runs under a lock, so it must not make or free a tensor.
+void each_block(c10::function_ref<void(Block&)> visit);
+
+// Keeps the last `length` entries of each device. 0 forgets them all.
+void record(size_t length, Stacks stacks);
+std::vector<Entry> history();
+
+}  // namespace npu::census

@@ -1,0 +1,1 @@
+"""Sending npu tensors and events to other processes."""
