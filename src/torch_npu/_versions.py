@@ -77,6 +77,14 @@ device_index = getattr(torch.accelerator, "device_index", _device_index)
 DLPACK_EXPORTERS = ("_to_dlpack", "_to_dlpack_versioned") if is_at_least("2.9") else ("_to_dlpack",)
 
 
+def with_fx_traces(snapshot: dict[str, Any]) -> Any:
+    """A memory snapshot whose frames in generated code also name the model's own lines."""
+    augment = getattr(torch._utils, "_augment_memory_snapshot_stack_traces", None)
+    if augment is None:
+        raise RuntimeError(f"augment_with_fx_traces needs a newer torch than {torch.__version__}.")
+    return augment(snapshot)
+
+
 def splits_meshes_only_through_cuda() -> bool:
     return "accelerator" not in torch.distributed.split_group.__code__.co_names
 

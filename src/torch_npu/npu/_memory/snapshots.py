@@ -12,11 +12,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
+from torch_npu import _versions
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
-from torch_npu.npu import _originals
 from torch_npu.npu._devices import Device
 from torch_npu.npu._state import _lazy_init, device_count, is_initialized
 
@@ -92,12 +90,7 @@ def _snapshot(device: Device = None, augment_with_fx_traces: bool = False) -> Re
             place = {"device_free": address} if name == "oom" else {"addr": address}
             traces[index].append({"action": name, **place, **entry})
     snapshot = {"segments": memory_snapshot(), "device_traces": traces}
-    if not augment_with_fx_traces:
-        return snapshot
-    augment = getattr(torch._utils, "_augment_memory_snapshot_stack_traces", None)
-    if augment is None:
-        raise NotImplementedError(f"torch {torch.__version__} has no augment_with_fx_traces.")
-    return augment(snapshot)
+    return _versions.with_fx_traces(snapshot) if augment_with_fx_traces else snapshot
 
 
 def _dump_snapshot(
@@ -122,7 +115,7 @@ def _tell_observers(device: int, wanted: int) -> None:
 
 
 def _reserved(device: int, kind: str) -> int:
-    return _originals.memory_stats(device)[f"reserved_bytes.{kind}.current"]
+    return native.memory_stats(device)[f"reserved_bytes.{kind}.current"]
 
 
 def _segments() -> Iterator[Record]:
