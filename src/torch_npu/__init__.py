@@ -21,6 +21,7 @@ from torch_npu._ops.formats import (
     npu_format_cast_,
 )
 from torch_npu._patches.additions import apply_patches as _apply_patches  # noqa: F401 (for SGLang)
+from torch_npu.npu._memory.swapped import empty_with_swapped_memory
 from torch_npu.utils._streams import erase_stream
 
 __version__ = _torch.__version__.partition("+")[0] + "+emulator"
@@ -29,6 +30,7 @@ __all__ = [
     "distributed",
     "dynamo",
     "empty_with_format",
+    "empty_with_swapped_memory",
     "erase_stream",
     "get_npu_format",
     "get_storage_size",

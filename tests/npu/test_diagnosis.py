@@ -73,7 +73,8 @@ def test_a_stopped_device_refuses_work_until_it_is_restarted():
         with pytest.raises(RuntimeError, match="FORCE STOP"):
             call()
     assert torch.ones(1, device="npu:0").item() == 1
-    torch.npu.restart_device(1)
+    if not torch.npu.check_uce_in_memory(1):
+        torch.npu.restart_device(1)
     assert x.tolist() == [1, 1]
 
 

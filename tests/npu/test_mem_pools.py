@@ -7,6 +7,8 @@ import threading
 import pytest
 import torch
 
+import torch_npu
+from chips import chip
 from npu.graphs.capturing import capture
 from processes import run_python
 from torch_npu._build.compiler import find_compiler
@@ -169,6 +171,15 @@ def test_bad_allocators_and_pools_are_refused(library):
         torch.npu.MemPool(allocator)
     with pytest.raises(TypeError, match="must be a MemPool"), torch.npu.use_mem_pool((0, 1)):
         pass
+
+
+def test_swapped_memory_takes_none_of_the_devices():
+    swapped = torch_npu.empty_with_swapped_memory([2, 3], dtype=torch.float16).fill_(2).mul_(3)
+    assert torch.npu.max_memory_allocated() == 0
+    assert (swapped.device, swapped.dtype) == (torch.device("npu:1"), torch.float16)
+    assert swapped.tolist() == [[6] * 3] * 2
+    with chip("Ascend310P"), pytest.raises(RuntimeError, match="but not on Ascend310P"):
+        torch_npu.empty_with_swapped_memory([2])
 
 
 def test_empty_virt_addr_cache_needs_expandable_segments(monkeypatch):

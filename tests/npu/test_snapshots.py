@@ -3,9 +3,9 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.cuda import _memory_viz
 
 import torch_npu
+from torch_npu.npu import _memory_viz
 from torch_npu.npu._memory import snapshots
 
 memory = torch.npu.memory

@@ -15,6 +15,7 @@ from processes import run_python
 from torch_npu import utils
 from torch_npu.emulator.testing import assert_close
 from torch_npu.testing import common_methods_invocations as samples
+from torch_npu.utils._path_manager import PathManager
 
 
 def test_combined_tensors_share_one_buffer():
@@ -161,3 +162,14 @@ def test_what_frameworks_import_loads_on_first_use():
             torch.ones(2).npu().cos()
         assert "aten::cos" in {event.name for event in running.events()}
     """)
+
+
+def test_output_folders_are_made_and_removed_but_not_through_a_link(tmp_path):
+    folder, link = tmp_path / "a" / "b", tmp_path / "link"
+    PathManager.make_dir_safety(str(folder))
+    link.symlink_to(folder)
+    with pytest.raises(RuntimeError, match="symbolic link"):
+        PathManager.remove_path_safety(f"{link}/")
+    assert folder.is_dir()
+    PathManager.remove_path_safety(str(folder))
+    assert not folder.exists()

@@ -33,7 +33,6 @@ from torch_npu.npu._devices import (
     utilization,
 )
 from torch_npu.npu._diagnosis import (
-    check_uce_in_memory,
     finalize_dump,
     get_sync_debug_mode,
     init_dump,
@@ -56,7 +55,7 @@ from torch_npu.npu._limits import (
     set_op_timeout_ms,
     set_stream_limit,
 )
-from torch_npu.npu._recovery import restart_device, stop_device
+from torch_npu.npu._recovery import check_uce_in_memory, restart_device, stop_device
 from torch_npu.npu._state import (
     _is_in_bad_fork,
     _lazy_call,

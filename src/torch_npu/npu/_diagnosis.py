@@ -33,6 +33,3 @@ finalize_dump = hardware_only("torch_npu.npu.finalize_dump", _DUMPS)
 stress_detect = hardware_only(
     "torch_npu.npu.stress_detect", "It loads the chip's cores or links, to find faulty ones."
 )
-check_uce_in_memory = hardware_only(
-    "torch_npu.npu.check_uce_in_memory", "It asks the driver for the card's memory errors."
-)

@@ -90,10 +90,6 @@ class NPUGraph:
         in_group = begun.group_stream is not None
         captured = self._stop_recording()
         try:
-            if captured is None:
-                raise RuntimeError(
-                    "The capture failed, because the host waited for the device in it."
-                )
             rules.require(not in_group, "The capture ended before graph_task_group_end.")
             if streams.current_stream() != self._stream:
                 rules.refuse("Capture must end on the same stream that it began on.")
@@ -166,7 +162,7 @@ class NPUGraph:
             rules.refuse(f"Called NPUGraph.{method} without a preceding successful capture.")
         return self._graph
 
-    def _stop_recording(self) -> native.Graph | None:
+    def _stop_recording(self) -> native.Graph:
         if begun.graph is not self:
             raise RuntimeError("capture_end() was called before capture_begin().")
         begun.graph, begun.group_stream, begun.is_capturing = None, None, False

@@ -3,6 +3,7 @@
 import torch
 
 from torch_npu.npu._devices import existing_index, get_device_properties
+from torch_npu.npu._effects import effect
 from torch_npu.npu._state import _lazy_init
 from torch_npu.npu.streams import _checked
 
@@ -56,3 +57,6 @@ def set_op_timeout_ms(timeout: int) -> None:
     if not isinstance(timeout, int) or not 0 <= timeout < 1 << 32:
         raise ValueError(f"timeout must be an integer from 0 to 2**32 - 1, but is {timeout!r}.")
     _lazy_init()
+
+
+effect("set_op_timeout_ms(int timeout) -> ()")(set_op_timeout_ms)

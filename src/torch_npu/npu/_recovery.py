@@ -21,6 +21,13 @@ def stop_device(device_id: int) -> int:
     return 0
 
 
+def check_uce_in_memory(device_id: int) -> int:
+    """0, the code for no uncorrectable error: one in the host's memory would end the process."""
+    _lazy_init()
+    existing_index(device_id)
+    return 0
+
+
 def restart_device(
     device_id: int, rebuild_all_resources: bool = False, disable_tensor_unsafe_check: bool = False
 ) -> None:

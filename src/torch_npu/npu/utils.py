@@ -18,7 +18,6 @@ from torch_npu.npu._devices import (
     synchronize,
 )
 from torch_npu.npu._diagnosis import (
-    check_uce_in_memory,
     finalize_dump,
     get_sync_debug_mode,
     init_dump,
@@ -27,6 +26,7 @@ from torch_npu.npu._diagnosis import (
     stress_detect,
 )
 from torch_npu.npu._limits import set_op_timeout_ms
+from torch_npu.npu._recovery import check_uce_in_memory
 from torch_npu.npu._state import _lazy_init
 from torch_npu.npu.memory import ipc_collect
 from torch_npu.npu.streams import StreamContext, current_stream, default_stream, set_stream, stream

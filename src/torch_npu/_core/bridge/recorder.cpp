@@ -127,7 +127,6 @@ class Recorder final : public Capture {
   }
 
   void refuse_wait(const std::string& what) override {
-    failed_ = true;
     chip.judge(Rule::kWaitInCapture, what);
   }
 
@@ -204,7 +203,7 @@ class Recorder final : public Capture {
       KernelScope scope({.name = "", .device = tensor.device().index()});
       tensor.fill_(std::numeric_limits<double>::quiet_NaN());
     }
-    return failed_ ? nullptr : graph_;
+    return graph_;
   }
 
  private:
@@ -244,7 +243,7 @@ class Recorder final : public Capture {
   const std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   Rehearsal rehearsal_{id_};
   std::vector<Task> tasks_;  // since the last step
-  bool in_group_ = false, failed_ = false;
+  bool in_group_ = false;
   std::vector<at::Tensor> kept_;  // the tasks' npu arguments
   Storages used_, host_results_;
   std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, at::Tensor>> floats_;

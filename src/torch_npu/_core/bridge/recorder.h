@@ -54,7 +54,7 @@ at::Tensor kept_for_reading(const Kernel& kernel, const at::Tensor& tensor);
 
 // These act on the calling thread. Python checks that they come in a valid order.
 void begin_capture(std::shared_ptr<GraphPool> pool, std::vector<std::string> updatable_operators);
-std::shared_ptr<Graph> end_capture();  // null if the capture has failed
+std::shared_ptr<Graph> end_capture();
 void begin_group();
 std::shared_ptr<TaskGroup> end_group();
 // The same for a group that a replay waits at, until NPUGraph.update. Returns its place in `updatable`.

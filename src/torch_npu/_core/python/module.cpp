@@ -14,6 +14,7 @@
 #include "runtime/generator.h"
 #include "runtime/guard.h"
 #include "runtime/hooks.h"
+#include "runtime/launch_mode.h"
 #include "runtime/ledger.h"
 #include "runtime/pool.h"
 #include "runtime/sources.h"
@@ -246,10 +247,12 @@ void bind_operators(py::module_& m) {
     note_bypass(tensor.storage().data_ptr());
     return Aliases(tensor.get_device()).open(tensor, Aliases::kWrite);
   });
-  m.def("adopt", [](const at::Tensor& tensor, int device) {
+  m.def("adopt", [](const at::Tensor& tensor, int device, bool booked) {
+    std::optional<graphs::Direct> unbooked;
+    if (!booked) unbooked.emplace(graphs::Direct::kUnbooked);
     auto restore = c10::make_scope_exit([outer = std::exchange(keeps_address, true)] { keeps_address = outer; });
     return Aliases(resolve_device(device)).adopt(tensor);
-  });
+  }, "tensor"_a, "device"_a, "booked"_a = true);
 }
 
 void bind_runtime(py::module_& m) {
