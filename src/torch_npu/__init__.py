@@ -21,6 +21,7 @@ from torch_npu._ops.formats import (
     npu_format_cast_,
 )
 from torch_npu._patches.additions import apply_patches as _apply_patches  # noqa: F401 (for SGLang)
+from torch_npu.npu._host_functions import save_npugraph_tensor as save_npugraph_tensor
 from torch_npu.npu._memory.swapped import empty_with_swapped_memory
 from torch_npu.utils._streams import erase_stream
 
@@ -46,7 +47,6 @@ _report_version(_Path(__file__).parent.with_suffix(".egg-info"), __version__)
 from torch_npu import atb as atb  # noqa: E402 (it lists operators, so they must exist)
 
 print_npugraph_tensor = _torch.ops.npu.print_npugraph_tensor
-save_npugraph_tensor = _torch.ops.npu.save_npugraph_tensor
 _operators = _registry.publish()
 globals().update(_operators | _DTYPE_CODES)
 __all__ += [name for name in _operators if not name.startswith("_")]

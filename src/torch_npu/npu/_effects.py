@@ -15,7 +15,8 @@ def effect(schema: str) -> Callable[[Effect], Effect]:
     """Define `npu::<schema>`. The function gets the caller's own tensors, on npu or the CPU."""
 
     def register(function: Effect) -> Effect:
-        name = library.npu.define(schema)
+        library.npu.define(schema)
+        name = schema.partition("(")[0]
         if "Tensor" in schema:
             for key in "CPU", library.DEVICE_KEY:
                 library.npu.impl(name, function, key)

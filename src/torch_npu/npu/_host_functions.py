@@ -76,6 +76,16 @@ def _save_all(
     _with_values(input, functools.partial(torch.save, f=path))
 
 
+def save_npugraph_tensor(
+    input: Tensor | Sequence[Tensor], *, save_path: str | None = None, overwrite: bool = False
+) -> None:
+    """`torch.save` the values that `input` has at this point of its stream, or of each replay."""
+    # PyTorch would print the tensors while it chose an overload, which a capture refuses.
+    overloads = torch.ops.npu.save_npugraph_tensor
+    save = overloads.default if isinstance(input, Tensor) else overloads.tensor_list
+    save(input, save_path=save_path, overwrite=overwrite)
+
+
 def _file_for(device: torch.device, wanted: str | None, overwrite: bool) -> str:
     """`x.pt` becomes `x_device_0_3.pt` in the fourth call, or `x_device_0.pt` with `overwrite`."""
     if wanted is None:

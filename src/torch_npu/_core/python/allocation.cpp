@@ -75,9 +75,9 @@ void bind_census(py::module_& m) {
   });
   m.def("pool_segments", &graphs::pool_segments);
   m.def("set_out_of_memory_observer", [](py::function function) {
-    census::host.out_of_memory = [observe = function.release()](int device, size_t nbytes) {
+    census::host.out_of_memory = [observe = function.release()](int device, size_t nbytes, size_t free) {
       py::gil_scoped_acquire gil;
-      observe(device, nbytes);
+      observe(device, nbytes, free);
     };
   });
 }

@@ -59,13 +59,14 @@ void leave(Block& block) {
            freed_at < 0 && roll.stacks >= kOfAllocations ? stack : freed_at);
 }
 
-void note_out_of_memory(c10::DeviceIndex device, size_t nbytes) {
+void note_out_of_memory(c10::DeviceIndex device, size_t nbytes, size_t free) {
   int stack = roll.stack_if(kOfAllocations);
   {
     std::lock_guard lock(roll.mutex);
-    roll.add(Action::kOutOfMemory, device, nullptr, nbytes, stream_handle(current_stream(device)), stack);
+    roll.add(Action::kOutOfMemory, device, reinterpret_cast<void*>(free), nbytes,
+             stream_handle(current_stream(device)), stack);
   }
-  if (host.out_of_memory) host.out_of_memory(device, nbytes);
+  if (host.out_of_memory) host.out_of_memory(device, nbytes, free);
 }
 
 void each_block(c10::function_ref<void(Block&)> visit) {

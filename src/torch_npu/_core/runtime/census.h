@@ -12,7 +12,7 @@ enum class Action { kAlloc, kFree, kOutOfMemory };
 struct Entry {
   Action action;
   int device;
-  uintptr_t address;
+  uintptr_t address;  // for kOutOfMemory, the device's free bytes
   size_t nbytes;
   uint64_t stream;
   int64_t microseconds;
@@ -25,14 +25,14 @@ enum Stacks { kNoStacks, kOfLiveBlocks, kOfAllocations, kOfFrees };
 // What needs Python. python/allocation.cpp fills it in. They take the GIL, so hold no lock.
 struct Host {
   std::function<int()> stack;
-  std::function<void(int device, size_t nbytes)> out_of_memory;
+  std::function<void(int device, size_t nbytes, size_t free)> out_of_memory;
 };
 
 inline Host& host = *new Host;  // never destroyed: it holds Python functions
 
 void enter(Block& block);
 void leave(Block& block);
-void note_out_of_memory(c10::DeviceIndex device, size_t nbytes);
+void note_out_of_memory(c10::DeviceIndex device, size_t nbytes, size_t free);
 // `visit` runs under a lock, so it must not make or free a tensor.
 void each_block(c10::function_ref<void(Block&)> visit);
 

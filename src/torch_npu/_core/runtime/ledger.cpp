@@ -207,7 +207,7 @@ void throw_out_of_memory(c10::DeviceIndex device, size_t nbytes, bool host) {
       format_size(account.reserved()), " reserved in total by PyTorch).",
       host ? " The chip has room, but the machine that emulates it does not." : "");
   lock.unlock();
-  census::note_out_of_memory(device, segment_size(block_size(nbytes)));
+  census::note_out_of_memory(device, segment_size(block_size(nbytes)), unreserved);
   throw fail(message);
 }
 

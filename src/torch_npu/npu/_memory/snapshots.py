@@ -108,14 +108,9 @@ def attach_out_of_memory_observer(observer: Callable[[int, int, int, int], objec
     native.set_out_of_memory_observer(_tell_observers)
 
 
-def _tell_observers(device: int, wanted: int) -> None:
-    capacity = settings().memory
+def _tell_observers(device: int, wanted: int, free: int) -> None:
     for observer in _observers:
-        observer(device, wanted, capacity, max(capacity - _reserved(device, "all"), 0))
-
-
-def _reserved(device: int, kind: str) -> int:
-    return native.memory_stats(device)[f"reserved_bytes.{kind}.current"]
+        observer(device, wanted, settings().memory, free)
 
 
 def _segments() -> Iterator[Record]:
@@ -132,7 +127,8 @@ def _segments() -> Iterator[Record]:
     for device in range(device_count()):
         for kind in "small", "large":
             alike = (s for s in shown if (s["device"], s["segment_type"]) == (device, kind))
-            rest = _reserved(device, f"{kind}_pool") - sum(s["total_size"] for s in alike)
+            reserved = native.memory_stats(device)[f"reserved_bytes.{kind}_pool.current"]
+            rest = reserved - sum(s["total_size"] for s in alike)
             if rest > 0:
                 yield _segment(device, 0, rest, kind == "small", [])
 
