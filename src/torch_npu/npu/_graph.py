@@ -148,14 +148,18 @@ class NPUGraph:
         self._captured("super_kernel_optimize")
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
-        """Write the kernels, in order, as a Chrome trace in which each takes one tick."""
+        """Write the kernels, in order, as a Chrome trace in which each takes one tick.
+
+        The vendor adds a copy that is aligned for viewing, `<name>.aligned.json`. Ours is the same.
+        """
         if self._graph is None:
             message = "Called NPUGraph.debug_dump without a preceding successful capture."
             return warnings.warn(message, stacklevel=2)
         track = {"ph": "X", "pid": os.getpid(), "tid": self._stream.stream_id, "dur": 1}
         tasks = [{"name": name, "ts": i} | track for i, name in enumerate(self._graph.task_names())]
-        with open(debug_path, "w") as file:
-            json.dump(tasks, file, indent=1)
+        for path in debug_path, os.fspath(debug_path).removesuffix(".json") + ".aligned.json":
+            with open(path, "w") as file:
+                json.dump(tasks, file, indent=1)
 
     def _captured(self, method: str) -> native.Graph:
         if self._graph is None:

@@ -96,6 +96,7 @@ def test_a_dump_lists_the_kernels(tmp_path):
         torch.npu.NPUGraph().debug_dump(path)
     capture(lambda: x.neg().cumsum(0))[0].debug_dump(path)
     assert [task["name"] for task in json.loads(path.read_text())] == ["aten::neg", "aten::cumsum"]
+    assert (tmp_path / "graph.aligned.json").read_text() == path.read_text()
 
 
 @pytest.mark.parametrize(
