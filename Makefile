@@ -83,3 +83,5 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[test,libraries,lint]"
 	$(BIN)/python -m compileall -q src
 	touch $@
+
+include integrations/frameworks.mk
