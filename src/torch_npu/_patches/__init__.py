@@ -187,4 +187,4 @@ def _slice_storages() -> None:
             self = native.anchor(probe, booked=True).untyped_storage()
         return index(self, key)
 
-    torch.UntypedStorage.__getitem__ = getitem  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.__getitem__ = getitem  # type: ignore[method-assign]
