@@ -65,6 +65,7 @@ def _reduce_event(event: Event) -> tuple[Any, ...]:
 
 def _register() -> None:
     stock.reduce_tensor = _reduce_tensor
-    for kind in *torch._tensor_classes, torch.Tensor, torch.nn.Parameter:
+    kinds: list[Any] = [*torch._tensor_classes, torch.Tensor, torch.nn.Parameter]
+    for kind in kinds:
         ForkingPickler.register(kind, _reduce_tensor)
     ForkingPickler.register(Event, _reduce_event)
