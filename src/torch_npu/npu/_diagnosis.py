@@ -16,9 +16,9 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
     if debug_mode in _SYNC_MODES:
         debug_mode = _SYNC_MODES.index(debug_mode)
     if not isinstance(debug_mode, int) or not 0 <= debug_mode < len(_SYNC_MODES):
+        choices = "`default`, `warn`, `error`" if isinstance(debug_mode, str) else "0,1,2"
         raise RuntimeError(
-            f"invalid value of debug_mode, expected one of {_SYNC_MODES} or 0, 1, 2, but got "
-            f"{debug_mode!r}."
+            f"invalid value of debug_mode, expected one of {choices}, but got {debug_mode!r}."
         )
     native.set_sync_debug_mode(debug_mode)
 
