@@ -92,6 +92,18 @@ def test_the_cuda_engine_needs_a_gpu(monkeypatch):
         read_settings(monkeypatch, ENGINE="cuda")
 
 
+def test_the_cuda_engine_needs_a_recent_torch(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
+    with pytest.raises(RuntimeError, match=r"needs 2\.11 or newer"):
+        read_settings(monkeypatch, ENGINE="cuda")
+
+
+def test_hccl_needs_the_pybind11_that_torch_was_built_with(monkeypatch):
+    monkeypatch.setattr(torch_npu._core.native, "KNOWS_C10D", False)
+    with pytest.raises(RuntimeError, match="conda install pybind11"):
+        torch_npu._C._distributed_c10d.ProcessGroupHCCL(torch.distributed.HashStore(), 0, 1)
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NPU_EMULATOR_CACHE", str(tmp_path / "a cache"))

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import platform
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,16 +24,13 @@ def _major_minor(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
 
-def _require(version: str, feature: str) -> None:
-    if not is_at_least(version):
-        raise RuntimeError(
-            f"{feature} needs torch {version} or newer, but this is torch {torch.__version__}."
-        )
-
-
 def require_cuda_engine() -> None:
     """The core reaches CUDA's streams and allocators through interfaces that 2.11 completed."""
-    _require("2.11", "NPU_EMULATOR_ENGINE=cuda")
+    if not is_at_least("2.11"):
+        raise RuntimeError(
+            f"NPU_EMULATOR_ENGINE is 'cuda', but torch {torch.__version__} is too old for that "
+            "engine, which needs 2.11 or newer. Unset it to run on the CPU."
+        )
 
 
 def binding_flags() -> list[str]:
@@ -83,6 +81,13 @@ def with_fx_traces(snapshot: dict[str, Any]) -> Any:
     if augment is None:
         raise RuntimeError(f"augment_with_fx_traces needs a newer torch than {torch.__version__}.")
     return augment(snapshot)
+
+
+def checkpoint_on_npu_by_default() -> None:
+    """Older torch assumes CUDA for a checkpointed function that is given no device's tensors."""
+    default = sys.modules["torch.utils.checkpoint"].DefaultDeviceType
+    if default._default_device_type == "cuda":
+        default.set_device_type("npu")
 
 
 def splits_meshes_only_through_cuda() -> bool:

@@ -99,7 +99,8 @@ def test_the_process_cleans_up_and_exits(call, tmp_path):
     """
     peer = start_python(code, RANK=1, **LOOPBACK)
     try:
-        assert finish(start_python(code, RANK=0, **LOOPBACK), timeout=180)[0] == "interrupted\n"
+        output = finish(start_python(code, RANK=0, **LOOPBACK), timeout=180)[0]
+        assert output.splitlines()[-1] == "interrupted"  # some releases of Gloo print a greeting
     finally:
         peer.kill()
         peer.communicate()

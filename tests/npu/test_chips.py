@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import chips
+from versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*do not support double")
 REAL_CHIPS = ["Ascend910B", "Ascend910_93", "Ascend310P"]
@@ -29,6 +30,15 @@ def test_identity_and_defaults(chip, name, soc_version, modern):
         assert torch.npu.is_bf16_supported() == torch.npu.is_jit_compile_false() == modern
         assert torch.npu.config.allow_internal_format != modern
         assert (torch.bfloat16 in torch.npu.get_amp_supported_dtype()) == modern
+
+
+@needs_torch("2.10", "a device's capability")
+@pytest.mark.parametrize(
+    ("chip", "modern"),
+    [("Ascend910B", True), ("Ascend910_93", True), ("Ascend310P", False), ("generic", True)],
+)
+def test_the_accelerator_module_knows_the_dtypes(chip, modern):
+    with chips.chip(chip):
         # The public wrapper caches its answer.
         dtypes = torch._C._accelerator_getDeviceCapability(0)["supported_dtypes"]
         assert (torch.bfloat16 in dtypes, torch.float16 in dtypes) == (modern, True)

@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from versions import needs_torch
+
 MiB = 1 << 20
 pytestmark = pytest.mark.usefixtures("clean_device")
 
@@ -27,14 +29,24 @@ def take(nbytes):
 )
 def test_sizes_are_rounded_as_on_the_card(nbytes, allocated, reserved):
     block = take(nbytes)
-    assert torch.npu.memory_allocated() == torch.accelerator.memory_allocated() == allocated
+    assert torch.npu.memory_allocated() == allocated
     assert torch.npu.memory_stats()["requested_bytes.all.current"] == nbytes
     del block
     free, total = torch.npu.mem_get_info()
-    assert (free, total) == torch.accelerator.get_memory_info()
     assert (torch.npu.memory_allocated(), torch.npu.memory_reserved()) == (0, reserved)
     assert total - free == reserved
     torch.npu.empty_cache()
+    assert torch.npu.memory_reserved() == 0
+
+
+@needs_torch("2.10", "torch.accelerator.get_memory_info")
+def test_the_accelerator_module_reads_the_same_accounts():
+    block = take(481)
+    assert torch.accelerator.memory_allocated() == 1024
+    assert torch.accelerator.memory_stats() == torch.npu.memory_stats()
+    del block
+    assert torch.accelerator.get_memory_info() == torch.npu.mem_get_info()
+    torch.accelerator.empty_cache()
     assert torch.npu.memory_reserved() == 0
 
 

@@ -11,6 +11,7 @@ from torch_npu import _versions
 from torch_npu._chips.quirks import Quirk
 from torch_npu._core import native
 from torch_npu._formats import storage
+from torch_npu._import_hooks import when_imported
 from torch_npu._patches import additions, distributed
 from torch_npu.npu import is_current_stream_capturing
 from torch_npu.utils._module import cast_weight
@@ -29,6 +30,7 @@ def apply() -> None:
     _cast_weights_of_moving_modules()
     _let_lazy_modules_move()
     _export_through_dlpack()
+    when_imported("torch.utils.checkpoint", _versions.checkpoint_on_npu_by_default)
     additions.apply()
     _slice_storages()
     distributed.apply()

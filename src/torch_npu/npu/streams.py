@@ -95,6 +95,7 @@ class Event(torch.Event):
 
     # PyTorch's elapsed_time refuses a subclass as its argument, so a plain event keeps the time.
     _timer: torch.Event
+    _is_timed: bool
     _interprocess: bool
     _ipc_handle: bytes | None = None  # set once other processes may know it
     _recorded_at: int | None = None
@@ -106,7 +107,7 @@ class Event(torch.Event):
             cls, "npu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess
         )
         event._timer = _originals.Event("npu", enable_timing=enable_timing)
-        event._interprocess = interprocess
+        event._is_timed, event._interprocess = enable_timing, interprocess
         return event
 
     @classmethod
@@ -161,6 +162,8 @@ class Event(torch.Event):
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to `end_event`."""
+        if not (self._is_timed and getattr(end_event, "_is_timed", True)):
+            raise ValueError("Both events must be made with enable_timing=True.")
         end = end_event._timer if isinstance(end_event, Event) else end_event
         return self._timer.elapsed_time(end)
 

@@ -267,6 +267,7 @@ void bind_runtime(py::module_& m) {
     install_attention();
     install_bridge_fallback();
     install_autocast_fallthrough();
+    versions::install_autograd_fallback();
   });
   m.def("set_device_count", &set_device_count);
   m.def("start_autograd_without_devices", [] {

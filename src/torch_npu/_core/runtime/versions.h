@@ -5,8 +5,10 @@
 #pragma once
 
 #include <ATen/core/CachingHostAllocator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -112,6 +114,15 @@ inline void setHostAllocator(c10::DeviceType, HostAllocator*) {}  // only the ho
 #endif
 
 // Kernels.
+
+// Lets an operator with no gradient run, and warn in a backward, as on the CPU. Older torch leaves
+// that to a plug-in device.
+inline void install_autograd_fallback() {
+  constexpr auto key = c10::DispatchKey::AutogradPrivateUse1;
+  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) return;
+  auto* library = new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
+  library->fallback(torch::autograd::basicAutogradNotImplementedFallback());
+}
 
 // at::parallel_for as PyTorch compiled it. Its header would need us to link the same OpenMP.
 inline void parallel_for(int64_t count, int64_t grain, void (*work)(int64_t, int64_t, void*),
