@@ -1,9 +1,9 @@
 """What depends on the processor is as accurate on each kind that this machine can act as."""
 
 import os
-import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 LESSER = {
     "x86-64": ("sse2", "default", "SSE41"),
     "avx2": ("avx2", "avx2", "AVX2"),
-    "avx512": ("avx512_vl", "avx512", "AVX512_CORE"),
+    "avx512": ("avx512vl", "avx512", "AVX512_CORE"),
 }
 # The function, its inputs' shapes, and the length of its longest sum, gradients included.
 PRODUCTS = {
@@ -61,7 +61,7 @@ def test_our_own_kernels():
 @pytest.mark.parametrize("kind", KINDS)
 def test_all_that_holds_on_a_lesser_processor(kind):
     feature, capability, instructions = LESSER[kind]
-    if platform.machine() != "x86_64" or not torch.cpu.get_capabilities().get(feature):
+    if feature not in Path("/proc/cpuinfo").read_text().split():
         pytest.skip(f"this machine cannot run {kind} code")
     variables = {
         VARIABLE: kind,
