@@ -83,8 +83,9 @@ $(VENV)/minimal: pyproject.toml constraints.txt
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[test,libraries,lint]"
-	$(BIN)/python -m compileall -q src
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt \
+		--editable ".[test,libraries,lint]"
+	$(BIN)/python -W ignore -m compileall -qq -j 0 src $(VENV)/lib || true  # some need another Python
 	touch $@
 
 include integrations/frameworks.mk

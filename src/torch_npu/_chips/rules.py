@@ -164,7 +164,7 @@ def _refusal_type(error: type[Exception]) -> type[Refusal]:
 
 
 def _warn_once(warning: str) -> None:
-    if warning not in _announced:
+    if warning not in _announced or sys.modules["torch"].is_warn_always_enabled():
         _announced.add(warning)
         _warn(warning)
 
