@@ -80,12 +80,10 @@ def schedule_npu_nodes_as_the_cpus() -> None:
             return "cpp"
         return backend_of(device_type) if device_type else backend_of()
 
+    attribute = get_current_backend.__name__  # the original's, which differs between versions
     for name, module in list(sys.modules.items()):
-        if (
-            name.startswith("torch._inductor")
-            and vars(module).get(backend_of.__name__) is backend_of
-        ):
-            setattr(module, backend_of.__name__, get_current_backend)
+        if name.startswith("torch._inductor") and vars(module).get(attribute) is backend_of:
+            setattr(module, attribute, get_current_backend)
 
 
 def restride_operator_results(wrapper_type: type[Any]) -> None:

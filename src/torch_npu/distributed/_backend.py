@@ -40,7 +40,8 @@ class ProcessGroupHCCL(native.Backend):
 
         def __init__(self) -> None:
             super().__init__()
-            self.global_ranks_in_group, self.group_name = [], ""
+            self.global_ranks_in_group = []
+            self.group_name = ""  # type: ignore[assignment]
             self.is_high_priority_stream = False
             self.op_timeout = timedelta(0)
             self.hccl_config: dict[str, int | str] = {}
