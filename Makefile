@@ -68,7 +68,7 @@ test-cuda:
 
 $(VENV)-conda-forge-%/torch:
 	micromamba create --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
-		python=3.11 pip "pytorch=$*=cpu*"
+		python=3.11 pip "pytorch=$*=cpu*" $(if $(filter 2.7.%,$*),pybind11=3.0.1)
 	touch $@
 
 $(VENV)-pip-%/torch:
