@@ -198,8 +198,16 @@ def test_re_routing():
     )
     assert results[3].dtype == torch.int32
     assert operator(*to_npu((tokens, counts)))[1].shape == (9,)
-    refused("covers 15 rows, but there are only 9", operator, tokens, counts + 1)
+    refused("holds a negative size", operator, tokens, torch.tensor([[11, -1]]))
     refused("idx_type is 1, but it must be 0", operator, tokens, counts, idx_type=1)
+
+
+def test_re_routing_only_warns_of_counts_that_exceed_the_rows():
+    tokens, counts = torch.randn(6, 4).half(), torch.tensor([[1, 2], [4, 3]])
+    with pytest.warns(UserWarning, match="covers 10 rows, but there are only 6. The chip would"):
+        y, _, order, totals = torch_npu.npu_moe_re_routing(*to_npu((tokens, counts)))
+    assert (order.tolist(), totals.tolist()) == ([0, 3, 4, 5, 1, 2], [5, 5])
+    assert torch.equal(y.cpu(), tokens[order.cpu()])
 
 
 def test_bad_arguments():

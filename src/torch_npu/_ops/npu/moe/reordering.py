@@ -80,6 +80,16 @@ def finalize_routing(
     return total.to(rows.dtype)
 
 
+def _within(name: str, counts: Tensor, rows: int) -> Tensor:
+    """The counts, cut off where the rows end."""
+    if not checks.has_values(counts) or (covered := int(counts.sum())) <= rows:
+        return counts
+    checks.require(bool(counts.min() >= 0), f"{name} holds a negative size.")
+    checks.relies_on(False, f"{name} covers {covered} rows, but there are only {rows}")
+    ends = counts.flatten().cumsum(0).clamp(max=rows)
+    return ends.diff(prepend=ends.new_zeros(1)).view(counts.shape)
+
+
 @operator(
     "npu_moe_re_routing(Tensor tokens, Tensor expert_token_num_per_rank, *, "
     "Tensor? per_token_scales=None, int expert_token_num_type=1, int idx_type=0, "
@@ -106,8 +116,11 @@ def re_routing(
         y, the reordered scales, `order` in int32, and each expert's number of rows.
 
     Differences: without `per_token_scales` the scales are zeros. The chip leaves them unwritten.
+        Where the counts exceed the rows, the rows that exist are reordered, with a warning. The
+        chip does not check the counts, and would go past the end of its tensors.
 
-    Evidence: op-plugin's torch_npu-npu_moe_re_routing.md.
+    Evidence: op-plugin's torch_npu-npu_moe_re_routing.md and MoeReRoutingOpApi.cpp. Its
+        test_npu_moe_re_routing.py passes such counts to a 910B, and looks only at the shapes.
     """
     name = "expert_token_num_per_rank"
     checks.require_rank("tokens", tokens, 2)
@@ -121,7 +134,7 @@ def re_routing(
     checks.limit_dtype(checks.INDICES, expert_token_num_per_rank=counts)
     checks.limit_dtype([torch.float32], per_token_scales=scales)
     checks.limit_range("the last size of tokens", tokens.shape[1], 1, 16383)
-    order = row_groups.by_expert(name, counts, tokens.shape[0])
+    order = row_groups.by_expert(name, _within(name, counts, tokens.shape[0]), tokens.shape[0])
     totals = counts.sum(0) if expert_token_num_type else counts.sum(0).cumsum(0)
     return (
         tokens.index_select(0, order),
