@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import torch_npu
 from distributed.ranks import backend_of, blank, group_of_all, needs_gloo, on_ranks
-from emulator.check.planted import empty, half_filled, in_nz, rand
+from emulator.check.planted.tensors import empty, half_filled, in_nz, rand
 from emulator.check.watching import assert_clean, findings_of, garbage_found, only_finding
 
 SUM, MAX, GATHER = dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.all_gather_into_tensor

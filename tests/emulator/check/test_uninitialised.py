@@ -6,12 +6,15 @@ import torch
 
 import chips
 import torch_npu
-from emulator.check.planted import FAULTY, SOUND, empty, half_filled
+from emulator.check.planted import programs, stages
+from emulator.check.planted.tensors import empty, half_filled
 from emulator.check.watching import assert_clean, findings_of, garbage_found, only_finding
 from torch_npu._chips.settings import settings
 
 # The core passes on an error in the check itself as an unraisable one.
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+FAULTY, SOUND = stages.FAULTY | programs.FAULTY, stages.SOUND | programs.SOUND
+PLANTED = ("tensors.py", "stages.py", "programs.py")
 
 
 def ones(*shape):
@@ -123,8 +126,9 @@ def test_trials_leave_the_program_alone():
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_planted_use_is_found(name):
     [finding] = garbage_found(FAULTY[name])
-    assert finding.file.endswith(("planted.py", "watching.py"))
-    assert "planted.py:" in finding.message.partition("left uninitialised")[0]
+    assert finding.file.endswith((*PLANTED, "watching.py"))
+    origin = finding.message.partition("left uninitialised")[0]
+    assert any(f"{file}:" in origin for file in PLANTED)
 
 
 @pytest.mark.parametrize("name", SOUND)

@@ -8,43 +8,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import chips
 import torch_npu
 from ops.harness import HALVES, check, check_registration, leaves, to_npu
+from ops.npu.attention.fusion import (
+    COMPRESSED,
+    COMPRESSED_PREFIX,
+    ENDS,
+    FAR,
+    TO_LAYOUT,
+    attention,
+    compare,
+    each_sequence,
+    packed_qkv,
+    qkv,
+    seeing,
+)
 from ops.npu.attention.reference import attend, band, join, split
 from torch_npu._ops.npu.attention import core
-from torch_npu.emulator.testing import assert_close
-
-attention = torch_npu.npu_fusion_attention
-COMPRESSED = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-COMPRESSED_PREFIX = torch.cat([COMPRESSED, (torch.arange(2048) >= 1024).expand(1024, -1)])
-FAR = 10**6
-TO_LAYOUT = {
-    "BNSD": lambda x: x,
-    "BSND": lambda x: x.transpose(1, 2),
-    "BSH": lambda x: x.transpose(1, 2).flatten(2),
-    "SBH": lambda x: x.permute(2, 0, 1, 3).flatten(2),
-}
-
-
-def qkv(rows=5, columns=7, batches=2, heads=4, kv_heads=2, value_width=8, dtype=torch.float32):
-    keys = (batches, kv_heads, columns)
-    return leaves((batches, heads, rows, 8), (*keys, 8), (*keys, value_width), dtype=dtype)
-
-
-def packed_qkv(rows=9, columns=12):
-    return leaves((rows, 4, 8), (columns, 2, 8), (columns, 2, 8))
-
-
-def compare(reference, tensors, layout="BNSD", operator=attention, **options):
-    """Masks and options go to the operator only; `tensors` go to both."""
-
-    def run(q, k, v, **more):
-        return operator(q, k, v, q.shape[1], layout, scale=0.4, **to_npu(options), **more)[:3]
-
-    more = {name: options.pop(name) for name in ("pse", "sink") if name in options}
-    return check(run, reference, *tensors, terms=8, **more)
-
-
-def seeing(visible):
-    return lambda q, k, v: attend(q, k, v, 0.4, visible)
 
 
 @pytest.mark.parametrize("layout", TO_LAYOUT)
@@ -110,22 +88,6 @@ def test_prefixes(mode):
     visible = band(5, 7, -FAR, 2) | (torch.arange(7) < torch.tensor([4, 6]).view(2, 1, 1, 1))
     mask = ~visible if mode == 5 else COMPRESSED_PREFIX
     compare(seeing(visible), qkv(), atten_mask=mask, sparse_mode=mode, prefix=[4, 6])
-
-
-ENDS = {"actual_seq_qlen": [2, 5, 9], "actual_seq_kvlen": [3, 8, 12]}
-
-
-def each_sequence(heads_first=True, ends=ENDS, **lists):
-    def reference(q, k, v):
-        q_ends, k_ends = ends.values()
-        parts = zip(split(q, q_ends), split(k, k_ends), split(v, k_ends), strict=True)
-        results = [
-            attend(*part, 0.4, **{name: values[i] for name, values in lists.items()})
-            for i, part in enumerate(parts)
-        ]
-        return join(results, heads_first)
-
-    return reference
 
 
 @pytest.mark.parametrize(
@@ -224,65 +186,6 @@ def test_rotary_parts():
         check(run, reference, *qkv(), *leaves((2, 4, 5, 2), (2, 2, 7, 2)), terms=8)
 
 
-def dropout_mask(count, seed, offset=0):
-    packed = torch_npu._npu_dropout_gen_mask(torch.empty(0).npu(), [count], 0.25, seed, offset)
-    bits = np.unpackbits(packed.cpu().numpy(), count=count, bitorder="little")
-    return packed, torch.from_numpy(bits).double() / 0.75
-
-
-@pytest.mark.parametrize("source", ["generator", "v3", "seed", "mask"])
-def test_dropout(source):
-    torch.npu.manual_seed(9)
-    packed, factors = dropout_mask(2 * 4 * 131 * 133, 9)
-    options = {
-        "generator": {},
-        "v3": {"operator": torch_npu.npu_fusion_attention_v3},
-        "seed": {"seed": 9},
-        "mask": {"seed": 9, "dropout_mask": packed},
-    }[source]
-
-    def reference(q, k, v):
-        return attend(q, k, v, 0.4, band(131, 133, -FAR, 2), factors=factors.view(2, 4, 131, 133))
-
-    compare(
-        reference, qkv(131, 133), keep_prob=0.75, atten_mask=COMPRESSED, sparse_mode=3, **options
-    )
-
-
-def test_dropout_with_variable_lengths():
-    parts = dropout_mask(148, 3, 8)[1].split([24, 60, 64])
-    factors = [part.view(4, rows, -1) for part, rows in zip(parts, [2, 3, 4], strict=True)]
-    compare(
-        each_sequence(factors=factors),
-        packed_qkv(),
-        "TND",
-        keep_prob=0.75,
-        seed=3,
-        offset=8,
-        **ENDS,
-    )
-
-
-def test_dropout_draws_from_the_generator_of_its_own_device():
-    torch.npu.manual_seed_all(4)
-    q = torch.ones(1, 1, 4, 8, device="npu:1")
-    draws = [attention(t, t, t, 1, "BNSD", keep_prob=0.5)[4:6] for t in (q, q, q.to("npu:0"))]
-    assert draws == [(4, 0), (4, 12), (4, 0)]
-    assert torch.npu.current_device() == 0
-
-
-@pytest.mark.parametrize("operator", [attention, torch_npu.npu_fusion_attention_v3])
-def test_compiled_dropout_drops_the_same_scores_in_both_passes(operator):
-    def run(q, k, v):
-        return operator(q, k, v, 4, "BNSD", keep_prob=0.5)[0].sum()
-
-    tensors, grads = to_npu(qkv()), []
-    for function in run, torch.compile(run, backend="aot_eager"):
-        torch.npu.manual_seed(1)
-        grads.append(torch.autograd.grad(function(*tensors), tensors))
-    torch.testing.assert_close(*grads)
-
-
 def test_v3_takes_lengths_as_cpu_tensors():
     ends = {name: torch.tensor(values) for name, values in ENDS.items()}
 
@@ -353,44 +256,6 @@ def test_no_temporary_holds_all_the_scores():
     with LargestTensor() as largest:
         core.backward(q, q, q, q, core.forward(q, q, q, pattern), pattern)
     assert 0 < largest.numel <= 128 * 4096
-
-
-def test_a_ring_of_partial_results_equals_the_whole():
-    q, k, v = (tensor.detach() for tensor in packed_qkv(9, 18))
-    ends = {"actual_seq_qlen": [4, 9], "actual_seq_kvlen": [4, 9]}
-    first, second = (
-        attention(*to_npu([q, k[i::2], v[i::2]]), 4, "TND", scale=0.4, **ends) for i in (0, 1)
-    )
-    merged = torch_npu.npu_ring_attention_update(
-        *first[:3], *second[:3], actual_seq_qlen=torch.tensor([0, 4, 9]).npu(), input_layout="TND"
-    )
-    whole = each_sequence(ends=ends | {"actual_seq_kvlen": [8, 18]})(
-        q.double(), k.double(), v.double()
-    )
-    for got, wanted in zip(merged, whole, strict=True):
-        assert_close(got, wanted)
-
-
-def test_a_ring_update_leaves_padding_at_zero():
-    ends = {"actual_seq_qlen": [4, 0], "actual_seq_kvlen": [4, 0]}
-    part = attention(*to_npu([t.detach() for t in packed_qkv()]), 4, "TND", **ends)[:3]
-    out, _, total = torch_npu.npu_ring_attention_update(
-        *part, *part, actual_seq_qlen=torch.tensor([0, 4]).npu(), input_layout="TND"
-    )
-    assert_close(out, part[0].cpu())
-    assert_close(total, 2 * part[2].cpu())
-    assert not out[4:].any()
-
-
-def test_ring_update_in_layout_sbh():
-    q, k, v = (tensor.detach().double() for tensor in qkv())
-
-    def partial(keys):
-        out, *statistics = attend(q, k[:, :, keys], v[:, :, keys], 0.4)
-        return TO_LAYOUT["SBH"](out), *statistics
-
-    parts = [tensor.float() for keys in (slice(3), slice(3, 7)) for tensor in partial(keys)]
-    check(torch_npu.npu_ring_attention_update, lambda *_: partial(slice(7)), *parts, opcheck=True)
 
 
 Q = torch.ones(2, 4, 16, 64, dtype=torch.float16)
