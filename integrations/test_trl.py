@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from integrations.jobs import PROGRAMS, STEPS, assert_same_losses, run
+from integrations.jobs import CHECK, PROGRAMS, STEPS, assert_same_losses, run
 
 LAUNCH = "--nproc_per_node 2 --master_addr 127.0.0.1 --master_port $PORT"
 TWO_RANKS = LAUNCH + """ --model_init_kwargs '{"device_map": null}'"""
@@ -26,13 +26,16 @@ def expected(tmp_path_factory, sft):
     return run("cpu", tmp_path_factory.mktemp("cpu"), command).logged()
 
 
-@pytest.mark.parametrize("offloading", [False, True])
-def test_sft(tmp_path, sft, expected, offloading):
-    options = f"""
+def sft_options(offloading):
+    return f"""
         --per_device_train_batch_size 2 --activation_offloading {offloading}
         --activation_checkpointing {not offloading}
     """
-    job = run("npu", tmp_path, f"{sft} {TWO_RANKS} {options}")
+
+
+@pytest.mark.parametrize("offloading", [False, True])
+def test_sft(tmp_path, sft, expected, offloading):
+    job = run("npu", tmp_path, f"{sft} {TWO_RANKS} {sft_options(offloading)}")
     assert job.notes(0)["peak"] and job.notes(1)["peak"]
     assert_same_losses(job.logged(), expected)
 
@@ -53,6 +56,19 @@ def test_grpo(tmp_path, grpo):
     assert job.notes(0)["peak"] and job.notes(1)["peak"]
     assert job.logged("reward") == pytest.approx(expected.logged("reward"), abs=1e-5)
     assert_same_losses(job.logged(), expected.logged())
+
+
+@pytest.mark.parametrize("offloading", [False, True])
+def test_check_has_no_false_alarm(tmp_path, sft, offloading):
+    job = run("npu", tmp_path, f"{CHECK} {sft} {TWO_RANKS} {sft_options(offloading)}")
+    assert job.findings() == set()
+
+
+def test_check_has_no_false_alarm_in_grpo(tmp_path, grpo):
+    """TRL orders its samples by an int64 key, which the chip does sort on its AI CPU."""
+    job = run("npu", tmp_path, f"{CHECK} {grpo} 4 {TWO_RANKS}", PROGRAMS, succeeds=False)
+    assert job.read("findings.json")["program_exit_status"] == 0
+    assert job.findings() == {("fallback", "aten::argsort")}
 
 
 def test_library_spreads_each_ranks_model_over_all_devices(tmp_path, model, grpo):
