@@ -9,20 +9,11 @@ import torch.nn.functional as F
 
 import torch_npu
 from launches import assert_same_bits_on_any_threads, cpu_engine_only, on_our_kernels
-from torch_npu._kernels.calls import Call
 from torch_npu._kernels.processor import processor
 from torch_npu.emulator.testing import assert_close
 
 pytestmark = cpu_engine_only
 HALF, BRAIN = torch.float16, torch.bfloat16
-
-
-@pytest.fixture
-def called(monkeypatch):
-    """The routines that ran outside a plan."""
-    names, run = [], Call.run
-    monkeypatch.setattr(Call, "run", lambda c: names.append(c.routine.name) or run(c))
-    return names
 
 
 def check_product(rows, depth, columns, dtype, transposed, acl_format):

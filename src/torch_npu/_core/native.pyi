@@ -191,7 +191,10 @@ class Blocking:
 
 class Launcher:
     def __init__(
-        self, planner: Callable[[torch.device, list[Any], Blocking | None], object], /
+        self,
+        planner: Callable[[torch.device, list[Any], Blocking | None], object],
+        patience: int,
+        /,
     ) -> None: ...
     @property
     def runs(self) -> int: ...
@@ -205,6 +208,7 @@ class CastPolicy(enum.Enum):
 def launch_kernel(function: int, words: list[int], tasks: int, threads: int, /) -> None: ...
 def suspend_kernels(suspended: bool, /) -> bool: ...
 def set_copy_launcher(launcher: Launcher, /) -> None: ...
+def set_cast_launcher(launcher: Launcher, /) -> None: ...
 def bridge(name: str, key: str, /, **route: Any) -> None:
     """`_ops/bridge.py` explains the keywords."""
 

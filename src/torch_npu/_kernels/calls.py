@@ -1,6 +1,8 @@
 """Launches the hand-written kernels of `routines`."""
 
+import ctypes
 import functools
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +12,33 @@ import torch
 from torch_npu._build.cache import BuildError
 from torch_npu._core import native
 from torch_npu._kernels import cpu
+from torch_npu._kernels.geometry import Operand
 from torch_npu._kernels.spec import Routine
+
+
+class Strided(NamedTuple):
+    """An engine tensor or a plan's operand, for code that builds a call on either."""
+
+    start: Any
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: torch.Tensor | Operand) -> "Strided":
+        if isinstance(x, Operand):
+            return cls(x, x.dtype, x.sizes, x.strides)
+        return cls(x, x.dtype, tuple(x.shape), x.stride())
+
+
+def can_address(x: torch.Tensor) -> bool:
+    """Whether its memory on the host holds its values, and no gradient is to be recorded."""
+    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    return type(x) is torch.Tensor and x.is_cpu and not (x.is_neg() or is_recorded)
+
+
+def float32_bits(number: float) -> int:
+    return int.from_bytes(ctypes.c_float(number), sys.byteorder, signed=True)
 
 
 class Call(NamedTuple):

@@ -12,12 +12,11 @@ from torch_npu._build.cache import cached, cannot_load
 from torch_npu._build.compiler import NoCompiler, find_compiler, run_compiler
 from torch_npu._kernels.geometry import Nest
 from torch_npu._kernels.processor import processor
-from torch_npu._kernels.spec import BLOCK, TILE, Kind, Role, Routine, Schedule, Spec, Step
+from torch_npu._kernels.spec import Kind, Role, Routine, Schedule, Spec, Step
 from torch_npu._kernels.tracing import Graph
 
 DEPTH = 8  # more rows at a time than this defeat the prefetcher
 _SMALLEST_TASK = 1 << 15  # elements
-_SMALLEST_PRODUCT = 1 << 19  # multiplications for one thread
 _MOST_TASKS = 256
 _LONG_FORMULA = 25  # nodes; its chains of dependent steps need more vectors in flight
 _SMALLEST_STREAMED = 16 << 20  # bytes; a smaller output is worth keeping in the cache
@@ -63,8 +62,6 @@ def copies_of_sums(nest: Nest) -> int:
 
 
 def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
-    if nest.kind == Kind.PRODUCT:
-        return _schedule_product(nest)
     whole_rows = nest.kind in (Kind.SHORT, Kind.ROWS)
     tasks = threads = _tasks_wanted(nest)
     granule = nest.inner.size if whole_rows else 64
@@ -77,15 +74,6 @@ def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
     share = -(-nest.elements // (tasks * granule)) * granule
     tasks = -(-nest.elements // share)
     return Schedule(_lanes(graph, nest), share, tasks, min(threads, tasks), _streams(nest))
-
-
-def _schedule_product(nest: Nest) -> Schedule:
-    """A task is a tile. They are numbered block by block of `share` columns, and then by rows."""
-    blocks = -(-nest.inner.size // BLOCK.columns)
-    share = -(-nest.inner.size // (blocks * TILE.columns)) * TILE.columns
-    tiles = -(-nest.outer[0].size // TILE.rows) * -(-nest.inner.size // TILE.columns)
-    threads = max(1, min(_work(nest) // _SMALLEST_PRODUCT, tiles))
-    return Schedule(TILE.columns, share, tiles, threads)
 
 
 def _lanes(graph: Graph, nest: Nest) -> int:

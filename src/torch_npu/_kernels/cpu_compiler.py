@@ -6,7 +6,6 @@ from llvmlite import binding, ir
 
 from torch_npu._kernels import routines
 from torch_npu._kernels.cpu_loops import CpuLowering
-from torch_npu._kernels.cpu_products import ProductLowering
 from torch_npu._kernels.cpu_rows import RowLowering
 from torch_npu._kernels.cpu_transposes import TransposeLowering
 from torch_npu._kernels.emitter import I64, optimised
@@ -18,7 +17,6 @@ _LOWERINGS = {
     Kind.SHORT: CpuLowering,
     Kind.TRANSPOSE: TransposeLowering,
     Kind.ROWS: RowLowering,
-    Kind.PRODUCT: ProductLowering,
 }
 _engines: list[binding.ExecutionEngine] = []  # each owns a kernel's code
 

@@ -107,5 +107,3 @@ class CpuLowering(Lowering, CpuEmitter):
         """A CPU passes an input's NaN on, or makes one with an empty payload."""
         inputs = (self.spec.ports[index] for index in self.outputs(Role.INPUT, Role.SCALAR))
         return any(port.dtype.is_floating_point and port.dtype != torch.bfloat16 for port in inputs)
-
-    # Without F16C, LLVM would call conversion routines that no library here provides.

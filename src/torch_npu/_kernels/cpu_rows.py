@@ -131,9 +131,6 @@ class RowLowering(CpuLowering):
         for position, slot in maxima.items():
             self.known[position] = self.fold(b.load(slot), 1, self.larger)
 
-    def larger(self, new: ir.Value, old: ir.Value) -> ir.Value:
-        return self.b.select(self.b.fcmp_ordered(">", new, old), new, old)
-
     def prefetch_row(self, addresses: Sequence[ir.Value], lanes: int) -> None:
         """The next row is fetched in the second pass, when memory is idle, or in the only one."""
         for index in self.outputs(Role.INPUT):

@@ -11,6 +11,7 @@ from torch_npu._kernels.tracing import Graph, Node
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
+SHUFFLED_BYTES = 16  # the span within which every processor interleaves in one instruction
 _INTEGER_OPERATIONS = {"+": "add", "-": "sub", "*": "mul", "<<": "shl", ">>": "ashr", "&": "and_"}
 _FLOAT_OPERATIONS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv", "negate": "fneg"}
 
@@ -135,6 +136,10 @@ class Emitter:
             vector = (combine or self.b.fadd)(self.shuffle(vector, low), self.shuffle(vector, high))
         return vector
 
+    def larger(self, new: ir.Value, old: ir.Value) -> ir.Value:
+        """A new NaN is passed over."""
+        return self.b.select(self.b.fcmp_ordered(">", new, old), new, old)
+
     def convert(self, how: str, vector: ir.Value, element: ir.Type) -> ir.Value:
         return getattr(self.b, how)(vector, shaped_like(vector, element))
 
@@ -199,7 +204,7 @@ class Emitter:
 
 
 class CpuEmitter(Emitter):
-    converts_float16 = True  # or the processor has no instruction for it
+    converts_float16 = True  # without F16C, LLVM would call routines that no library here provides
 
     def widen(self, bits: ir.Value, dtype: torch.dtype) -> ir.Value:
         if self.converts_float16 or dtype != torch.float16:
@@ -242,3 +247,28 @@ class CpuEmitter(Emitter):
         )
         sign = b.and_(b.lshr(bits, number(16)), number(0x8000))
         return self.convert("trunc", b.or_(unsigned, sign), I16)
+
+    def load_transposed(self, pointers: Sequence[ir.Value], levels: int) -> list[ir.Value]:
+        """A vector with a lane for each pointer, for each of the next `levels` elements.
+
+        Squares of that side are transposed next to each other, by repeated interleaving.
+        """
+        b, lanes = self.b, len(pointers)
+        run = ir.VectorType(pointers[0].type.pointee, levels)
+        runs = [b.load(b.bitcast(pointer, run.as_pointer()), align=1) for pointer in pointers]
+        vectors = [self.joined(runs[first::levels]) for first in range(levels)]
+        half = levels // 2
+        low = [i // levels * levels + i % levels // 2 + i % 2 * lanes for i in range(lanes)]
+        for _ in range(levels.bit_length() - 1):
+            vectors = [
+                self.shuffle(first, [lane + shift for lane in low], second)
+                for first, second in zip(vectors[:half], vectors[half:], strict=True)
+                for shift in (0, half)
+            ]
+        return vectors
+
+    def joined(self, vectors: Sequence[ir.Value]) -> ir.Value:
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.shuffle(a, range(2 * a.type.count), b) for a, b in pairs]
+        return vectors[0]

@@ -13,13 +13,16 @@ from torch_npu._kernels.plan import NO_SLOT, Plan, Planner
 
 
 def launcher(
-    planner: Planner, on_blocks: bool = False, reads_blocks: bool = False
+    planner: Planner, on_blocks: bool = False, reads_blocks: bool = False, patience: int = 0
 ) -> native.Launcher:
     """Wrap `planner(plan, *arguments)`, which gets an Operand for each tensor.
 
     It returns the operator's results, or None to leave the call to ATen. `on_blocks` promises that
     it only maps over its tensors and takes no views, so that private formats need no unpacking.
     With `reads_blocks`, it looks at `plan.blocking` and finds the blocks itself.
+
+    With `patience`, a kind of call is left to ATen until it has come about that often. No program
+    may be able to tell when that ends, so the plan must give ATen's very bits and strides.
     """
 
     def make_plan(
@@ -47,7 +50,7 @@ def launcher(
         plan.results = [result.slot if result else NO_SLOT for result in results]
         return plan
 
-    return native.Launcher(make_plan)
+    return native.Launcher(make_plan, patience)
 
 
 def _operand(slot: int, value: Any) -> Any:

@@ -83,7 +83,13 @@ class Plan:
     def empty(self, shape: Sequence[int], dtype: torch.dtype, *models: Operand) -> Operand:
         """A new tensor, with its dimensions in the order that `models` have in memory."""
         strides = geometry.dense_strides(shape, geometry.memory_order(shape, models))
-        return self._add(Buffer(tuple(shape), strides, dtype))
+        return self.empty_strided(shape, strides, dtype)
+
+    def empty_strided(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> Operand:
+        """The strides must be dense."""
+        return self._add(Buffer(tuple(shape), tuple(strides), dtype))
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Operand:
         """Contiguous scratch space, which cannot be a result."""
@@ -222,13 +228,7 @@ class Plan:
             operands, schedule = nest.operands, self._engine.schedule(graph, nest, copies)
             depth = nest.depth or Loop(1, (0,) * len(operands))
             ports = tuple(
-                Port(
-                    operand.role,
-                    operand.dtype,
-                    nest.inner.step(i),
-                    nest.kind == Kind.PRODUCT and depth.strides[i] == 1,
-                    operand.padded_to,
-                )
+                Port(operand.role, operand.dtype, nest.inner.step(i), operand.padded_to)
                 for i, operand in enumerate(operands)
             )
             rank, deep = len(nest.outer), bool(nest.depth)

@@ -39,24 +39,12 @@ class Kind(enum.Enum):
     SHORT = enum.auto()  # a map whose whole inner loop is one vector, so its length is `lanes`
     TRANSPOSE = enum.auto()  # a copy whose source is dense along the depth
     ROWS = enum.auto()  # several passes over each inner loop, with reductions between them
-    PRODUCT = enum.auto()  # matrices; the loops are the rows, the columns and the shared dimension
-
-
-class Extent(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-
-
-# What a product keeps in sixteen 256-bit registers, and in a 512 KiB cache.
-TILE, BLOCK = Extent(6, 16, 4), Extent(48, 256, 256)
 
 
 class Port(NamedTuple):
     role: Role
     dtype: torch.dtype
     step: Step
-    dense_in_depth: bool = False  # known to products only
     padded_to: int = 0  # a short output is filled up with zeros to this many elements
 
 

@@ -1,6 +1,7 @@
 """Registers the ATen operators that run on our own kernels."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch_npu._core import native
 from torch_npu._kernels.geometry import Operand
@@ -11,12 +12,12 @@ from torch_npu._ops.bridge import route
 launchers: dict[str, native.Launcher] = {}  # each counts the calls that it served
 
 
-def counted_launcher(name: str, planner: Planner, **options: bool) -> native.Launcher:
+def counted_launcher(name: str, planner: Planner, **options: Any) -> native.Launcher:
     launchers[name] = launcher(planner, **options)
     return launchers[name]
 
 
-def plans(*names: str, smallest: int = 0, **options: bool) -> Callable[[Planner], Planner]:
+def plans(*names: str, smallest: int = 0, **options: Any) -> Callable[[Planner], Planner]:
     """Make the function the planner of these ATen operators. See `_kernels.launcher`.
 
     It is asked only about calls in which some tensor has `smallest` elements or more.

@@ -194,7 +194,7 @@ class Crossing {
     auto plan = plan_on_blocks();
     ran_on_blocks_ = bool(plan);
     if (!plan && route_.python_on_npu && private_input_.defined()) return false;
-    if (!plan) plan = route_.launcher->plan(arguments(), device_);
+    if (!plan) plan = route_.launcher->plan(planned_arguments(), device_);
     if (!plan) return false;
     const bool unpacks = private_input_.defined() && !ran_on_blocks_;
     for (size_t i = 0; i < count_; ++i) {
@@ -206,7 +206,7 @@ class Crossing {
     if (unpacks) open();
     c10::SmallVector<at::Tensor, 2> results;
     try {
-      results = route_.launcher->run(*plan, arguments(), device_);
+      results = route_.launcher->run(*plan, planned_arguments(), device_);
     } catch (const Declined&) {
       return false;  // to open an alias again does nothing
     }
@@ -217,8 +217,16 @@ class Crossing {
     return true;
   }
 
+  // The tensors of a list in the first place are spread out.
+  at::ArrayRef<c10::IValue> planned_arguments() {
+    if (!is_tensor_list(argument(0))) return arguments();
+    spread_.assign(argument(0).toListRef().begin(), argument(0).toListRef().end());
+    spread_.insert(spread_.end(), arguments().begin() + 1, arguments().end());
+    return spread_;
+  }
+
   bool is_worth_planning() const {
-    return std::ranges::any_of(arguments(), [&](const c10::IValue& value) {
+    return !route_.smallest_planned || std::ranges::any_of(arguments(), [&](const c10::IValue& value) {
       return value.isTensor() && value.toTensor().numel() >= route_.smallest_planned;
     });
   }
@@ -297,6 +305,7 @@ class Crossing {
   bool ran_on_blocks_ = false;  // our kernel took private arguments as they lie
   const c10::DeviceIndex device_;
   Aliases aliases_;
+  c10::SmallVector<c10::IValue, 4> spread_;
 };
 
 struct BridgeKernel final : c10::OperatorKernel {

@@ -48,11 +48,6 @@ auto while_set(bool& flag, Work work) {
   return work();
 }
 
-// Where PyTorch's own composites and gradient formulas ask for something, the chip runs other code.
-bool user_is_asking() {
-  return !in_reused_kernel && torch::autograd::get_current_graph_task_id() < 0;
-}
-
 struct ReusedKernel final : c10::OperatorKernel {
   ReusedKernel(c10::DispatchKey source, const Alert& alert) : source(source), alert(alert) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
@@ -188,93 +183,6 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::
   return at::native::_to_copy(self, dtype, layout, device, pinned, non_blocking, format);
 }
 
-// Packs or unpacks in one pass, where one side is a whole private storage and the other is plain.
-bool copy_across_formats(const Tensor& to, const Tensor& from) {
-  if (!on_npu(to) || to.device() != from.device() || to.dtype() != from.dtype() ||
-      to.sizes() != from.sizes() || to.is_conj() != from.is_conj() ||
-      to.is_neg() != from.is_neg() || from._is_zerotensor() || to.is_quantized()) {
-    return false;
-  }
-  auto target = layout_of(to.storage()), source = layout_of(from.storage());
-  if (bool(target) == bool(source)) return false;
-  const auto &blocked = target ? to : from, &plain = target ? from : to;
-  const auto& layout = target ? *target : *source;
-  if (!layout.is_whole(blocked) || !plain.is_contiguous()) return false;
-  check_fits_storage(plain);
-  layout.transfer(target ? kPack : kUnpack, blocked.data_ptr(), plain.data_ptr(), to.device().index());
-  return true;
-}
-
-// The common case, such as a cast. It needs no aliases, whose references to `from` take the GIL.
-bool copy_plain(const Tensor& to, const Tensor& from) {
-  if (!is_plain(to) || !is_plain(from) || to.numel() == 0 || from.numel() == 0 ||
-      to.device() != from.device() || to.is_alias_of(from)) {
-    return false;
-  }
-  auto lend = [](const Tensor& tensor, const void* data) {
-    return engine.borrow(const_cast<void*>(data), tensor.sizes(), tensor.strides(),
-                         tensor.scalar_type(), tensor.get_device());
-  };
-  check_fits_storage(to);
-  check_fits_storage(from);
-  lend(to, to.mutable_data_ptr()).copy_(lend(from, from.const_data_ptr()));
-  return true;
-}
-
-void check_copy_rank(const Tensor& to, const Tensor& from) {
-  if (to.dim() <= 8 || to.device() != from.device()) return;
-  if (to.numel() == 0 || (to.is_contiguous() && from.is_contiguous()) || !user_is_asking()) return;
-  chip.judge(Rule::kCopyRank, std::to_string(to.dim()));
-}
-
-void copy_values(const Tensor& self, const Tensor& source, bool non_blocking, c10::DeviceIndex device) {
-  EngineScope scope(device);
-  at::AutoDispatchBelowADInplaceOrView below_autograd;
-  if (copy_plain(self, source) || copy_across_formats(self, source)) return;
-  // Between two devices, the copy comes after the source's earlier work and before its later work.
-  optional<c10::Stream> other;
-  if (!engine.is_cpu() && on_npu(self) && on_npu(source) && source.device() != self.device()) {
-    (other = current_stream(source.device().index()))->synchronize();
-  }
-  Aliases aliases(device);
-  auto target = aliases.open(self, Aliases::kWrite);
-  target.copy_(aliases.open(source, Aliases::kRead), non_blocking);
-  aliases.close();
-  if (other) current_stream(device).synchronize();
-}
-
-void copy_now(const Tensor& self, const Tensor& source, bool non_blocking, c10::DeviceIndex device) {
-  if (C10_UNLIKELY(dry::is_on)) return dry::copy(self, source, [&] { copy_values(self, source, non_blocking, device); });
-  if (hollow_blocks && hollow::holds(self)) hollow::guard_write(self);
-  copy_values(self, source, non_blocking, device);
-}
-
-bool defer_copy(const Tensor& self, const Tensor& source, bool non_blocking, c10::DeviceIndex device) {
-  static const auto op = find_operator("aten::copy_");
-  auto run = [device](Stack& stack) {
-    copy_now(stack[0].toTensor(), stack[1].toTensor(), stack[2].toBool(), device);
-    stack.resize(1);
-  };
-  Stack stack{self, source, non_blocking};
-  bool reads_host_memory = non_blocking && (source.dim() > 0 || source.is_pinned());
-  return graphs::defer({.name = "aten::copy_", .op = op, .run = run, .written = 1, .device = device,
-                        .reads_host_memory = reads_host_memory},
-                       stack, stack.size());
-}
-
-const Alert* copy_alert = nullptr;  // install_factories sets it
-
-Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
-  static const auto op = find_operator("aten::copy_");
-  copy_alert->examine(op, {self, source, non_blocking});
-  check_copy_rank(self, source);
-  auto device = (on_npu(self) ? self : source).device().index();
-  if (watch.applies()) graphs::watch_launch(op, {self, source, non_blocking}, device, /*waits=*/false);
-  bool defers = graphs::defers(device) || (on_npu(source) && graphs::defers(source.device().index()));
-  if (!defers || !defer_copy(self, source, non_blocking, device)) copy_now(self, source, non_blocking, device);
-  return self;
-}
-
 void grow_to(const Tensor& self, size_t nbytes) {
   if (nbytes > self.storage().nbytes()) resize_storage(self.storage(), nbytes);
 }
@@ -337,6 +245,10 @@ bool has_compatible_shallow_copy_type(const Tensor& self, const Tensor& from) {
 
 }  // namespace
 
+bool user_is_asking() {
+  return !in_reused_kernel && torch::autograd::get_current_graph_task_id() < 0;
+}
+
 Tensor empty_strided_on(c10::DeviceIndex device, IntArrayRef sizes, IntArrayRef strides,
                         at::ScalarType dtype) {
   chip.check_dtype(dtype);
@@ -363,7 +275,6 @@ void reuse_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, c10::Disp
 }
 
 void install_factories() {
-  copy_alert = &alert_for("aten::copy_");
   auto library = [](c10::DispatchKey key) -> torch::Library& {
     return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   };
@@ -382,8 +293,6 @@ void install_factories() {
   m.impl("clone", TORCH_FN(clone));
   m.impl("_lazy_clone", TORCH_FN(lazy_clone));
   m.impl("_to_copy", TORCH_FN(to_copy));
-  m.impl("copy_", TORCH_FN(copy_));
-  library(c10::DispatchKey::QuantizedPrivateUse1).impl("copy_", TORCH_FN(copy_));
 
   m.impl("resize_", TORCH_FN(resize_));
   m.impl("set_", TORCH_FN(set_empty));

@@ -12,14 +12,25 @@ namespace npu {
 namespace {
 
 constexpr size_t kMostPlans = 4096;
+constexpr size_t kTallies = 2048;
+constexpr int64_t kElementsInACall = 1 << 13;  // so many cost about as much as a call itself
 constexpr int64_t kSmallestPlannedCopy = 1 << 14;  // below this, planning costs more than it saves
 
 using Words = c10::SmallVector<int64_t, 64>;
+
+c10::IValue wrapped_number(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kDouble) return *tensor.const_data_ptr<double>();
+  if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
+  return tensor.item();
+}
 
 // Appends all that a planner may look at. False for a value that no kernel takes.
 bool describe(const c10::IValue& value, Words& words) {
   if (value.isTensor() && value.toTensor().defined()) {
     const auto& tensor = value.toTensor();
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+      return tensor.is_cpu() && describe(wrapped_number(tensor), words);
+    }
     if (tensor.layout() != at::kStrided || tensor.is_conj() || tensor.is_neg() ||
         tensor._is_zerotensor() || (!engine.is_cpu() && tensor.is_cpu())) {
       return false;
@@ -126,15 +137,31 @@ std::shared_ptr<const Plan> Launcher::plan(at::ArrayRef<c10::IValue> arguments,
   for (const auto& argument : arguments) {
     if (!describe(argument, words)) return nullptr;
   }
-  std::string key(reinterpret_cast<const char*>(words.data()), words.size_in_bytes());
+  std::string_view key(reinterpret_cast<const char*>(words.data()), words.size_in_bytes());
   {
     std::lock_guard lock(mutex_);
     if (auto found = plans_.find(key); found != plans_.end()) return found->second;
+    if (patience_ && !is_frequent(Hash()(key), arguments)) return nullptr;
   }
   auto plan = planner_(arguments, engine.device(device), blocking);  // takes the GIL, so no lock
   std::lock_guard lock(mutex_);
   if (plans_.size() >= kMostPlans) plans_.clear();
-  return plans_[std::move(key)] = std::move(plan);
+  return plans_[std::string(key)] = std::move(plan);
+}
+
+// Each kind has two places, and takes the one with the lower count.
+bool Launcher::is_frequent(size_t kind, at::ArrayRef<c10::IValue> arguments) {
+  tallies_.resize(kTallies);
+  auto *tally = &tallies_[kind % kTallies], *other = &tallies_[kind / kTallies % kTallies];
+  if (tally->kind != kind && (other->kind == kind || other->calls < tally->calls)) tally = other;
+  if (tally->kind != kind) {
+    *tally = {kind, 1};  // however large, one call is not frequent
+    return false;
+  }
+  tally->calls += 1 + (arguments[0].isTensor() ? arguments[0].toTensor().numel() / kElementsInACall : 0);
+  if (tally->calls < patience_) return false;
+  *tally = {};
+  return true;
 }
 
 c10::SmallVector<at::Tensor, 2> Launcher::run(const Plan& plan, at::ArrayRef<c10::IValue> arguments,

@@ -49,7 +49,8 @@ class Launcher {
   using Planner =
       std::function<std::shared_ptr<Plan>(at::ArrayRef<c10::IValue>, c10::Device, const Blocking*)>;
 
-  explicit Launcher(Planner planner) : planner_(std::move(planner)) {}
+  // A kind of call is planned only once it has come `patience` times. Large calls count for more.
+  Launcher(Planner planner, int64_t patience) : planner_(std::move(planner)), patience_(patience) {}
 
   std::shared_ptr<const Plan> plan(at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device,
                                    const Blocking* blocking = nullptr);
@@ -60,9 +61,20 @@ class Launcher {
   int64_t runs() const { return runs_; }
 
  private:
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  struct Tally {
+    size_t kind = 0;
+    int64_t calls = 0;
+  };
+  bool is_frequent(size_t kind, at::ArrayRef<c10::IValue> arguments);
+
   Planner planner_;
+  const int64_t patience_;
+  std::vector<Tally> tallies_;  // a kind that comes once must not push a plan out
   std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans_;
+  std::unordered_map<std::string, std::shared_ptr<const Plan>, Hash, std::equal_to<>> plans_;
   std::atomic<int64_t> runs_{0};
 };
 

@@ -15,15 +15,7 @@ py::object plain_value(const c10::IValue& value) {
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return plain_value(tensor.item());
     return py::cast(at::Tensor(tensor.variable_data()));
   }
-  if (value.isInt()) return py::int_(value.toInt());
-  if (value.isBool()) return py::bool_(value.toBool());
-  if (value.isDouble()) return py::float_(value.toDouble());
-  if (value.isComplexDouble()) {
-    auto number = value.toComplexDouble();
-    return py::reinterpret_steal<py::object>(PyComplex_FromDoubles(number.real(), number.imag()));
-  }
-  if (value.isString()) return py::str(value.toStringRef());
-  if (!value.isList()) return py::none();
+  if (!value.isList()) return constant_to_python(value);
   py::list items;
   for (const auto& item : value.toListRef()) items.append(plain_value(item));
   return items;

@@ -5,6 +5,17 @@
 
 namespace npu {
 
+// A number or a string. Anything else is None.
+inline py::object constant_to_python(const c10::IValue& value) {
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isString()) return py::str(value.toStringRef());
+  if (!value.isComplexDouble()) return py::none();
+  auto number = value.toComplexDouble();
+  return py::reinterpret_steal<py::object>(PyComplex_FromDoubles(number.real(), number.imag()));
+}
+
 void bind_allocation(py::module_& m);
 void bind_watch(py::module_& m);
 void bind_alerts(py::module_& m);

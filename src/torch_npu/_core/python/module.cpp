@@ -9,6 +9,7 @@
 #include "bridge/attention.h"
 #include "bridge/autocast.h"
 #include "bridge/bridge.h"
+#include "bridge/copies.h"
 #include "bridge/factories.h"
 #include "python/bindings.h"
 #include "runtime/generator.h"
@@ -31,14 +32,13 @@ using Integers = std::vector<int64_t>;
 py::handle keep(py::function function) { return function.release(); }
 
 py::object to_python(const c10::IValue& value) {
-  if (value.isTensor() && value.toTensor().defined()) return py::cast(value.toTensor());
-  if (value.isInt()) return py::int_(value.toInt());
-  if (value.isBool()) return py::bool_(value.toBool());
-  if (value.isDouble()) return py::float_(value.toDouble());
-  if (value.isString()) return py::str(value.toStringRef());
+  if (value.isTensor() && value.toTensor().defined()) {
+    const auto& tensor = value.toTensor();
+    return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? to_python(tensor.item()) : py::cast(tensor);
+  }
   if (value.isBoolList()) return py::cast(value.toBoolList().vec());
   if (value.isList()) return py::cast(value.toIntVector());
-  return py::none();
+  return constant_to_python(value);
 }
 
 std::shared_ptr<Plan> read_plan(py::handle source) {
@@ -66,7 +66,7 @@ std::shared_ptr<Plan> read_plan(py::handle source) {
   return plan;
 }
 
-std::shared_ptr<Launcher> make_launcher(py::function function) {
+std::shared_ptr<Launcher> make_launcher(py::function function, int64_t patience) {
   return std::make_shared<Launcher>(
       [planner = keep(function)](auto arguments, c10::Device device, const Blocking* blocking) {
         py::gil_scoped_acquire gil;
@@ -75,7 +75,8 @@ std::shared_ptr<Launcher> make_launcher(py::function function) {
         auto plan = read_plan(planner(device, values, blocking ? py::cast(*blocking) : py::none()));
         if (plan && blocking) plan->layout = blocking->layout;
         return plan;
-      });
+      },
+      patience);
 }
 
 void choose(Route& route, const std::string& name, py::handle value) {
@@ -233,6 +234,7 @@ void bind_operators(py::module_& m) {
   }, py::call_guard<py::gil_scoped_release>());
   m.def("suspend_kernels", &suspend_kernels);
   m.def("set_copy_launcher", &set_copy_launcher);
+  m.def("set_cast_launcher", &set_cast_launcher);
   m.def("bridge", &bridge);
   m.def("reuse_kernel", [](const std::string& name, const std::string& key, const std::string& source) {
     reuse_kernel(find_operator(name), c10::parseDispatchKey(key), c10::parseDispatchKey(source));
@@ -267,6 +269,7 @@ void bind_runtime(py::module_& m) {
     install_guard();
     install_hooks();
     install_factories();
+    install_copies();
     install_attention();
     install_bridge_fallback();
     install_autocast_fallthrough();

@@ -142,20 +142,12 @@ py::object to_python(const c10::IValue& value) {
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return to_python(tensor.item());
     return py::cast(at::Tensor(tensor.variable_data()));
   }
-  if (value.isInt()) return py::int_(value.toInt());
-  if (value.isBool()) return py::bool_(value.toBool());
-  if (value.isDouble()) return py::float_(value.toDouble());
-  if (value.isComplexDouble()) {
-    auto number = value.toComplexDouble();
-    return py::reinterpret_steal<py::object>(PyComplex_FromDoubles(number.real(), number.imag()));
-  }
   if (value.isCustomClass() && value.toObjectRef().name().ends_with("c10d.ProcessGroup")) {
     auto group = value.toCustomClass<c10d::ProcessGroup>();
     return py::make_tuple(group->getRank(), group->getSize());
   }
-  if (value.isString()) return py::str(value.toStringRef());
   if (value.isDevice()) return py::cast(value.toDevice());
-  if (!value.isList()) return py::none();
+  if (!value.isList()) return constant_to_python(value);
   py::list items;
   for (const auto& item : value.toListRef()) items.append(to_python(item));
   return items;

@@ -5,11 +5,29 @@ Here are their arguments. Each one's code is in the module of its name, which lo
 
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_npu._kernels.spec import Routine as Routine
 
 LANES = 16
+WIDEST_PAGED_HEAD = 512
+MOST_QUERIES = 256  # that `Attention` takes at a time
 # A tensor, one of a plan's operands, or 0 for none. In the kernel, its address.
 Address = Any
+
+
+class Tile(NamedTuple):
+    """The sums of a product that stay in registers, and the operands that stay in the cache."""
+
+    rows: int
+    vectors: int  # of LANES columns
+    block_rows: int
+    block_columns: int
+    block_depth: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * LANES
 
 
 class ThinProduct(NamedTuple):
@@ -27,27 +45,106 @@ class ThinProduct(NamedTuple):
     share: int  # columns in a task
 
 
-class PagedAttention(NamedTuple):
-    """Each query attends to the first keys of its sequence. `query` and `out` are contiguous."""
+class Factor(NamedTuple):
+    dtype: torch.dtype
+    dense_in_depth: bool
 
-    query: Address  # float32, and scaled
-    keys: Address
-    values: Address
+
+class Product(NamedTuple):
+    """`out = left @ right + bias`, summed in float32. `out` and `sums` are contiguous.
+
+    A task is a tile's rows by LANES columns. They are numbered block by block of `share` columns,
+    and then by rows.
+    """
+
+    left: Address
+    right: Address
     out: Address
-    table: Address  # int32
-    queries: Address  # int64 rows of (the query's row, its sequence, the keys that it sees)
-    fault: Address  # a byte that is set for a block that does not exist
+    sums: Address  # float32, for a depth of several blocks. It is `out`, if that is float32
+    bias: Address  # a float32 row, or 0
+    rows: int
+    columns: int
+    depth: int
+    left_line: int  # as in ThinProduct
+    right_line: int
+    right_step: int
+    share: int
+    levels: int  # the depth of a block
+
+
+class Heads(NamedTuple):
+    """A tensor of (batch, head, position, width), which is dense along its width."""
+
+    start: Address
+    batch: int
+    head: int
+    row: int
+
+    def at(self, batch: Any, head: Any, row: Any) -> Any:
+        return self.start + batch * self.batch + head * self.head + row * self.row
+
+
+NO_HEADS = Heads(0, 0, 0, 0)
+
+
+class AttentionTypes(NamedTuple):
+    operands: torch.dtype  # and the seed
+    mask: torch.dtype | None
+    saved: torch.dtype  # `out`, as the backward pass reads it
+    result: torch.dtype  # `out`, or the query's gradient
+    size: int
+    value_size: int
+
+
+class Attention(NamedTuple):
+    """Either pass. `_kernels.attention` explains the fields."""
+
+    query: Heads
+    key: Heads
+    value: Heads
+    mask: Heads
+    out: Heads
+    maximum: Heads
+    total: Heads
+    seed: Heads
+    query_gradient: Heads
+    key_sums: Address
+    value_sums: Address
+    heads: int
+    group: int  # the heads that share their keys
+    rows: int
+    columns: int
+    before: int
+    after: int
+    scale: int  # the bits of a float32
+    share: int  # in a task: queries, or in the backward pass heads
+
+
+class PagedAttention(NamedTuple):
+    """Each query attends to the first keys of its sequence.
+
+    With no table, each batch has one page, and query i sees up to key `i + after`.
+    """
+
+    query: Heads
+    keys: Heads  # with pages for batches
+    values: Heads
+    out: Heads
     heads: int
     group: int  # the heads that share their keys
     size: int
-    blocks: int
+    scale: int  # the bits of a float32
     block_size: int
-    table_row: int
-    table_column: int
-    key_block: int
-    key_token: int
-    value_block: int
-    value_token: int
+    mask: Heads = NO_HEADS  # it is added to the scores
+    log_total: Heads = NO_HEADS
+    rows: int = 0
+    after: int = 0
+    table: Address = 0  # int32
+    queries: Address = 0  # int64 rows of (the query's row, its sequence, the keys that it sees)
+    fault: Address = 0  # a byte that is set for a block that does not exist
+    blocks: int = 0
+    table_row: int = 0
+    table_column: int = 0
 
 
 class SlotWrite(NamedTuple):

@@ -13,6 +13,11 @@ from torch_npu._kernels.routines import LANES
 from torch_npu._kernels.tracing import Formula, trace
 
 VECTOR = ir.VectorType(F32, LANES)
+CACHE_LINE = 64  # bytes
+
+
+def _suffix(kind: ir.VectorType) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}.p0"
 
 
 def _raw(number: "Int | int") -> ir.Value:
@@ -35,6 +40,7 @@ class Int:
 
     __add__, __sub__, __mul__ = map(_operation, ("add", "sub", "mul"))
     __floordiv__, __mod__, __and__, __rshift__ = map(_operation, ("udiv", "urem", "and_", "lshr"))
+    __or__ = _operation("or_")
     __lt__, __gt__, __ge__, equals, differs = (
         _operation("icmp_signed", sign) for sign in ("<", ">", ">=", "==", "!=")
     )
@@ -47,9 +53,14 @@ class Code(CpuEmitter):
         self.zeros = self.constant(VECTOR, 0)
 
     def words(self, kind: Any) -> Any:
-        array = self.b.function.args[0]
-        places = (self.b.gep(array, [I64(i)]) for i in range(len(kind._fields)))
-        return kind(*(self.int(self.b.load(place)) for place in places))
+        array, indices = self.b.function.args[0], itertools.count()
+
+        def take(kind: Any) -> Any:
+            if hasattr(kind, "_fields"):
+                return kind(*map(take, kind.__annotations__.values()))
+            return self.int(self.b.load(self.b.gep(array, [I64(next(indices))])))
+
+        return take(kind)
 
     def int(self, value: Any) -> Int:
         return Int(self.b, value if isinstance(value, ir.Value) else _raw(value))
@@ -68,6 +79,18 @@ class Code(CpuEmitter):
     def least(self, a: Any, b: Any) -> Int:
         return self.int(self.call("llvm.smin.i64", I64, _raw(a), _raw(b)))
 
+    def most(self, a: Any, b: Any) -> Int:
+        return self.int(self.call("llvm.smax.i64", I64, _raw(a), _raw(b)))
+
+    def clamp(self, number: Any, low: Any, high: Any) -> Int:
+        return self.least(self.most(number, low), high)
+
+    @contextlib.contextmanager
+    def pieces(self, start: Any, end: Any, size: Any) -> Iterator[tuple[Int, Int]]:
+        """The start and the length of each."""
+        with self.count(start, end, size) as index:
+            yield index, self.least(self.int(end) - index, size)
+
     def choose(self, condition: ir.Value, yes: Any, no: Any) -> Int:
         return self.int(self.b.select(condition, _raw(yes), _raw(no)))
 
@@ -75,6 +98,19 @@ class Code(CpuEmitter):
         space = self.entry.alloca(I8, nbytes)
         space.align = 64
         return self.int(self.b.ptrtoint(space, I64))
+
+    @contextlib.contextmanager
+    def heap(self, *sizes: Any) -> Iterator[list[Int]]:
+        """A thread's whole stack may be smaller than these, so it is only the last resort."""
+        b, ends = self.b, list(itertools.accumulate(-(-n // 64) * 64 for n in sizes))
+        on_heap = self.call("aligned_alloc", I8.as_pointer(), I64(64), I64(ends[-1]))
+        start = self.variable(on_heap)
+        with b.if_then(b.icmp_unsigned("==", on_heap, on_heap.type(None)), likely=False):
+            on_stack = b.alloca(I8, ends[-1])
+            on_stack.align = 64
+            b.store(on_stack, start)
+        yield [self.int(b.ptrtoint(b.load(start), I64)) + end for end in (0, *ends[:-1])]
+        self.call("free", ir.VoidType(), on_heap)
 
     def read(self, address: Int, kind: ir.Type) -> ir.Value:
         return self.b.load(self.pointer(address.value, kind), align=1)
@@ -87,10 +123,36 @@ class Code(CpuEmitter):
         return self.int(self.b.sext(self.read(address, element_type(dtype)), I64))
 
     def floats(self, address: Int, dtype: torch.dtype, lanes: Any = LANES) -> ir.Value:
-        bits = self.read(address, ir.VectorType(element_type(dtype), lanes))
+        return self._as_floats(self.read(address, ir.VectorType(element_type(dtype), lanes)), dtype)
+
+    def some_floats(self, address: Int, dtype: torch.dtype, count: Int) -> ir.Value:
+        """`count` of them, and zeros after those. Nothing further is read."""
+        kind = ir.VectorType(element_type(dtype), LANES)
+        place, name = self.pointer(address.value, I8), f"llvm.masked.load.{_suffix(kind)}"
+        bits = self.call(name, kind, place, I32(1), self.first(count), self.constant(kind, 0))
+        return self._as_floats(bits, dtype)
+
+    def put(self, address: Int, dtype: torch.dtype, vector: ir.Value, count: Any = None) -> None:
+        """Round and write a vector, or only its first `count` lanes."""
+        bits = vector if dtype == torch.float32 else self.narrow(vector, dtype)
+        if count is None:
+            return self.write(address, bits)
+        place, name = self.pointer(address.value, I8), f"llvm.masked.store.{_suffix(bits.type)}"
+        self.call(name, ir.VoidType(), bits, place, I32(1), self.first(count))
+
+    def first(self, count: Int, lanes: Any = LANES) -> ir.Value:
+        """A mask of the lanes below `count`."""
+        places = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
+        end = self.b.trunc(self.clamp(count, 0, lanes).value, I32)
+        return self.b.icmp_signed("<", places, self.spread(end, lanes))
+
+    def _as_floats(self, bits: ir.Value, dtype: torch.dtype) -> ir.Value:
         if dtype == torch.int8:
             return self.convert("sitofp", bits, F32)
         return bits if dtype == torch.float32 else self.widen(bits, dtype)
+
+    def as_float(self, bits: Int) -> ir.Value:
+        return self.b.bitcast(self.b.trunc(bits.value, I32), F32)
 
     def spread(self, number: ir.Value, lanes: Any = LANES) -> ir.Value:
         return self.shuffle(self.gather([number]), [0] * lanes)
@@ -113,12 +175,12 @@ class Code(CpuEmitter):
         return [self.b.extract_element(parts[part], I32(lane)) for part, lane in places]
 
     def apply(self, formula: Formula, vector: ir.Value) -> ir.Value:
-        return self.follow(trace(formula, (torch.float32,), False), {0: vector}, LANES)[0]
+        graph = trace(formula, (torch.float32,), False)
+        return self.follow(graph, {0: vector}, vector.type.count)[0]
 
-    def prefetch(self, address: Int) -> None:
-        """Into the second level of the cache."""
-        place = self.pointer(address.value, I8)
-        self.call("llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+    def prefetch(self, address: Int, cache_level: Any = 2) -> None:
+        place, keep = self.pointer(address.value, I8), I32(4 - cache_level)
+        self.call("llvm.prefetch.p0", ir.VoidType(), place, I32(0), keep, I32(1))
 
     def copy(self, to: Int, source: Int, nbytes: Any) -> None:
         places = (self.pointer(address.value, I8) for address in (to, source))

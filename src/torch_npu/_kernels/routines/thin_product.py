@@ -11,10 +11,9 @@ from llvmlite import ir
 
 from torch_npu._kernels.emitter import F32, I8, I64
 from torch_npu._kernels.routines import LANES, ThinProduct
-from torch_npu._kernels.routines.code import VECTOR, Code, Int
+from torch_npu._kernels.routines.code import CACHE_LINE, VECTOR, Code, Int
 
 _LEVELS = 32  # rows of the weight that are added up before the result is touched
-_CACHE_LINE = 64
 
 
 def build(
@@ -63,7 +62,7 @@ def _staged(code: Code, part: Any, dtype: torch.dtype, stage: Int) -> Any:
     run, has_room = LANES * dtype.itemsize, stage.differs(0)
     with code.b.if_then(has_room), code.count(0, part.depth // LANES) as level:
         source = part.weight + level * part.step
-        with code.count(0, part.share * run, _CACHE_LINE) as offset:
+        with code.count(0, part.share * run, CACHE_LINE) as offset:
             code.prefetch(source + part.step * 2 + offset)
         code.copy(stage + level * part.share * run, source, part.share * run)
     return part._replace(
@@ -74,17 +73,22 @@ def _staged(code: Code, part: Any, dtype: torch.dtype, stage: Int) -> Any:
 
 def _take_dots(code: Code, part: Any, dtype: torch.dtype, tile: tuple[int, int]) -> None:
     """Past the last column, that one repeats."""
-    b, steps = code.b, part.depth // LANES
+    b, steps, nbytes = code.b, part.depth // LANES, tile[1] * LANES * dtype.itemsize
+    fetches = -(-nbytes // CACHE_LINE)
+    pace = code.int(nbytes // fetches) // code.most((part.rows + tile[0] - 1) // tile[0], 1)
     with code.count(0, part.share, tile[1]) as column:
         columns = [code.least(column + i, part.share - 1) for i in range(tile[1])]
         lines = [part.weight + each * part.line for each in columns]
 
         def multiply(row: Int, count: int) -> None:
             totals = [[code.variable(code.zeros) for _ in lines] for _ in range(count)]
-            # The passes over these columns share out the fetching of the next.
-            ahead = lines[0] + part.line * tile[1] + row // tile[0] * steps * _CACHE_LINE
+            # The passes over these columns share out the fetching of the next. Several streams
+            # keep more lines in flight than one.
+            ahead = lines[0] + part.line * tile[1] + row // tile[0] * steps * pace
             with code.count(0, steps) as level:
-                code.prefetch(ahead + level * _CACHE_LINE)
+                for i in range(fetches):
+                    stream = ahead + part.line * (i * tile[1] // fetches)
+                    code.prefetch(stream + level * pace, cache_level=1)
                 weights = [code.floats(line + level * part.step, dtype) for line in lines]
                 for i, sums in enumerate(totals):
                     place = part.left + ((row + i) * part.depth + level * LANES) * 4
@@ -109,7 +113,7 @@ def _add_scaled_rows(code: Code, part: Any, dtype: torch.dtype, tile: tuple[int,
         def multiply(row: Int, count: int) -> None:
             totals = [[code.variable(code.zeros) for _ in runs] for _ in range(count)]
             with code.count(top, code.least(top + _LEVELS, part.depth)) as level:
-                for run in runs[:: _CACHE_LINE // (LANES * dtype.itemsize)]:
+                for run in runs[:: CACHE_LINE // (LANES * dtype.itemsize)]:
                     code.prefetch(run + (level + _LEVELS) * part.line)
                 weights = [code.floats(run + level * part.line, dtype) for run in runs]
                 for i, sums in enumerate(totals):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import torch_npu
 from launches import assert_same_bits_on_any_threads, cpu_engine_only, on_our_kernels
 from torch_npu import Format
 from torch_npu._ops.aten.planned import matmul
@@ -28,12 +29,12 @@ layouts = st.sampled_from(sorted(LAYOUTS)).map(LAYOUTS.get)
 
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
-    monkeypatch.setattr(matmul, "suits_tiles", lambda: True)
+    monkeypatch.setattr(matmul, "suits_tiles", lambda dtype: True)
 
 
 @settings(max_examples=40)
 @given(
-    st.permutations([(129, 133, 144), (96, 101, 263), (350, 512, 531)]).flatmap(
+    st.permutations([(129, 133, 144), (96, 101, 263), (350, 512, 811)]).flatmap(
         lambda axes: st.tuples(*map(st.sampled_from, axes))
     ),
     layouts,
@@ -57,12 +58,21 @@ def test_a_few_rows(rows, dtype):
         assert_matches_cpu(torch.mm, x, weight.T.contiguous(), dtypes=[dtype], terms=203)
 
 
-@pytest.mark.skipif(not matmul.processor().runs_tiles, reason="it needs AVX2 or AVX-512")
-def test_a_batch_of_decoding_steps_has_tiles_with_wider_registers_too(monkeypatch):
-    monkeypatch.setattr(matmul, "suits_tiles", lambda: False)
-    x, weight = torch.randn(16, 205), torch.randn(333, 205)
-    with on_our_kernels("mm"):
-        assert_matches_cpu(F.linear, x, weight, dtypes=[torch.float16], terms=205)
+@pytest.mark.parametrize("shape", [(), (333,), (1, 333), (70, 1), (70, 333)])
+@pytest.mark.parametrize("depth", [100, 205])
+def test_a_bias_of_any_shape_is_added_before_the_rounding(shape, depth):
+    inputs = torch.randn(shape), torch.randn(70, depth), torch.randn(depth, 333)
+    with on_our_kernels("addmm"):
+        assert_matches_cpu(torch.addmm, *inputs, dtypes=[torch.float16], terms=depth)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_many_rows_read_a_blocked_weight_where_it_lies(transposed):
+    x, weight = torch.randn(75, 150).half(), torch.randn(150, 811).half()
+    stored = torch_npu.npu_format_cast((weight.T.contiguous() if transposed else weight).npu(), 29)
+    with on_our_kernels("mm", but_not=["format transfer"]):
+        product = x.npu() @ (stored.T if transposed else stored)
+    assert_close(product, x.double() @ weight.double(), terms=150)
 
 
 def test_a_linear_layer_and_its_gradients():

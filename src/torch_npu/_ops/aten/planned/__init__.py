@@ -2,13 +2,16 @@
 
 from torch_npu._ops.aten.planned import (  # noqa: F401
     affine_grid,
+    attention,
     batch_norm,
     binary_cross_entropy,
     convolution,
+    frequent,
     index_add,
     log_softmax,
     matmul,
     max_pool,
+    mean,
     prelu,
     silu,
     threshold,
@@ -18,3 +21,4 @@ from torch_npu._ops.aten.planned import (  # noqa: F401
 def register() -> None:
     """Importing the modules has routed their operators; this adds what else they need."""
     affine_grid.register()
+    frequent.register()

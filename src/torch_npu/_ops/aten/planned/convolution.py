@@ -86,7 +86,7 @@ def _windows(
 ) -> _Windows | None:  # fmt: skip
     usual = (
         not (plan.on_gpu or transposed or any(output_padding))
-        and matmul.suits_tiles()
+        and matmul.suits_tiles(x.dtype)
         and share_a_float_type(x, weight)
         and len(x.sizes) == len(weight.sizes) == 4
         and len(stride) == len(padding) == len(dilation) == 2
@@ -144,11 +144,7 @@ def _input_gradient(windows: _Windows, seeds: Operand) -> Operand:
 def _weight_gradient(windows: _Windows, seeds: Operand) -> Operand:
     plan, weight = windows.plan, windows.weight
     result = plan.empty(weight.sizes, weight.dtype)
-    factors = seeds, windows.columns().permute(1, 0)
-    if weight.dtype == torch.float32:
-        matmul.multiply(plan, *factors, _matrix(result, 1))
-    else:
-        plan.map(same, [matmul.multiply(plan, *factors)], [_matrix(result, 1)])
+    matmul.multiply(plan, seeds, windows.columns().permute(1, 0), _matrix(result, 1))
     return result
 
 

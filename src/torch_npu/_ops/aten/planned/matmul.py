@@ -1,53 +1,42 @@
-"""Matrix products, in the two cases where ATen leaves much of the processor unused.
+"""Matrix products, on factors that are read where they lie.
 
-A few rows times a half-precision weight, as in decoding, should run at the speed of memory. And on
-AVX2 processors ATen's larger products are slow in float32, and far slower in half precision.
+A few rows times a half-precision weight, as in decoding, should run at the speed of memory. Larger
+products widen their factors a block at a time, where ATen would need float32 copies of both.
 """
-
-from dataclasses import replace
 
 import torch
 
-from torch_npu._kernels import thin
+from torch_npu._kernels import products, thin
+from torch_npu._kernels.calls import Strided
 from torch_npu._kernels.copy import same
-from torch_npu._kernels.geometry import Loop, Nest, Operand, broadcast_shape
+from torch_npu._kernels.geometry import Operand, broadcast_shape, dense_strides
 from torch_npu._kernels.plan import Plan, Results
 from torch_npu._kernels.processor import processor
 from torch_npu._kernels.routines import LANES
-from torch_npu._kernels.spec import Kind, Role
-from torch_npu._kernels.tracing import Number, Value, row_sum, trace
+from torch_npu._kernels.tracing import Number, Value, row_sum
 from torch_npu._ops.planning import plans, share_a_float_type
 
 _SMALLEST_MATRIX = 1 << 14  # elements
 _FEW_ROWS = 4
-_SOME_ROWS = 32
 _NARROWEST = 32
 _LEAST_WORK = 1 << 22  # multiplications
 
 
-def suits_tiles() -> bool:
-    return processor().suits_tiles
+def suits_tiles(dtype: torch.dtype) -> bool:
+    """Not where the processor multiplies the dtype itself, which only ATen makes use of."""
+    return processor().runs_tiles and not (dtype == torch.bfloat16 and processor().has_bfloat16)
 
 
-def _widening_dominates(rows: int, dtype: torch.dtype) -> bool:
-    """ATen's product needs a float32 copy of the weight, where ours widens as it packs."""
-    is_native = dtype == torch.bfloat16 and processor().has_bfloat16
-    return rows <= _SOME_ROWS and processor().runs_tiles and not is_native
-
-
-def multiply(plan: Plan, left: Operand, right: Operand, out: Operand | None = None) -> Operand:
-    """A contiguous float32 matrix. Each factor must be dense along its rows or its columns."""
-    (rows, depth), (_, columns) = left.sizes, right.sizes
-    result = out or plan.empty((rows, columns), torch.float32)
-    nest = Nest(
-        (left, right, replace(result, role=Role.OUTPUT)),
-        (Loop(rows, (left.strides[0], 0, columns)),),
-        Loop(columns, (0, right.strides[1], 1)),
-        Loop(depth, (left.strides[1], right.strides[0], 0)),
-        Kind.PRODUCT,
-    )
-    plan.launch(trace(same, (torch.float32,), False), nest)
-    return result
+def multiply(
+    plan: Plan, left: Operand, right: Operand, out: Operand | None = None,
+    bias: Operand | None = None, step: int = LANES,
+) -> Operand:  # fmt: skip
+    """`out` is contiguous, and by default new and float32. `bias` is a contiguous float32 row."""
+    shape = left.sizes[0], right.sizes[1]
+    out = out or plan.empty(shape, torch.float32)
+    sums = plan.empty(shape, torch.float32) if products.needs_sums(left.sizes[1], out.dtype) else 0
+    plan.call(products.product(*map(Strided.of, (left, right, out)), sums, bias or 0, step))
+    return out
 
 
 def add(total: Value, bias: Value) -> Value:
@@ -78,25 +67,39 @@ def _multiply_few_rows(plan: Plan, left: Operand, right: Operand) -> Operand:
     return result
 
 
-def _thin_weight(plan: Plan, rows: int, right: Operand) -> thin.Weight | None:
+def _as_it_lies(plan: Plan, right: Operand) -> tuple[Operand, int] | None:
+    """With its strides within a block, and the distance between its runs of LANES elements."""
     if not (blocking := plan.blocking):
-        is_thin = rows <= processor().thin_rows and _widening_dominates(rows, right.dtype)
-        suits = rows <= _FEW_ROWS or is_thin
-        is_half = right.dtype != torch.float32
-        return (
-            thin.Weight.of(right.dtype, right.sizes, right.strides) if suits and is_half else None
-        )
+        return right, LANES
     layout = blocking.layout
     is_nz = (layout.blocked_dim, layout.block, layout.strides[0]) == (1, LANES, LANES)
-    if not is_nz or list(blocking.slots) != [right.slot] or rows > thin.MOST_ROWS:
+    if not is_nz or list(blocking.slots) != [right.slot]:
         return None
     strides = (LANES, 1) if right.strides[1] == 1 else (1, LANES)
-    return thin.Weight.of(right.dtype, right.sizes, strides, layout.strides[1])
+    return right.view(right.sizes, strides), layout.strides[1]
+
+
+def _thin_weight(plan: Plan, rows: int, right: Operand, step: int) -> thin.Weight | None:
+    suits = rows <= _FEW_ROWS or (rows <= processor().thin_rows and suits_tiles(right.dtype))
+    return thin.Weight.of(right.dtype, right.sizes, right.strides, step) if suits else None
+
+
+def _multiply_in_tiles(
+    plan: Plan, left: Operand, right: Operand, bias: Operand | None, step: int
+) -> Operand:
+    result = plan.empty((left.sizes[0], right.sizes[1]), left.dtype)
+    if bias and any(size > 1 for size in bias.sizes[:-1]):
+        total = result if result.dtype == torch.float32 else None
+        return finish(plan, multiply(plan, left, right, total, step=step), bias, result)
+    row = bias and finish(plan, bias, None, plan.empty((1, right.sizes[1]), torch.float32))
+    return multiply(plan, left, right, result, row, step)
 
 
 def _multiply_thin(plan: Plan, left: Operand, right: Operand, weight: thin.Weight) -> Operand:
-    wide = plan.empty(left.sizes, torch.float32)
-    plan.map(same, [left], [wide])
+    wide = left
+    if left.dtype != torch.float32 or left.strides != dense_strides(left.sizes):
+        wide = plan.empty(left.sizes, torch.float32)
+        plan.map(same, [left], [wide])
     result = plan.empty((left.sizes[0], weight.columns), torch.float32)
     plan.call(weight.product(wide, right, result, left.sizes[0]))
     return result
@@ -111,20 +114,31 @@ def _plan(plan: Plan, left: Operand, right: Operand, bias: Operand | None = None
     (rows, depth), columns = left.sizes, right.sizes[1]
     if bias and broadcast_shape(bias.sizes, (rows, columns)) != (rows, columns):
         return None
-    half = left.dtype != torch.float32
-    if weight := _thin_weight(plan, rows, right):
-        total = _multiply_thin(plan, left, right, weight)
-    elif plan.blocking:
+    if not (found := _as_it_lies(plan, right)):
         return None
-    elif half and rows <= _FEW_ROWS and depth >= _NARROWEST and right.strides[0] == 1:
+    (right, step), half = found, left.dtype != torch.float32
+    if weight := _thin_weight(plan, rows, right, step):
+        total = _multiply_thin(plan, left, right, weight)
+    elif (
+        half
+        and rows <= _FEW_ROWS
+        and depth >= _NARROWEST
+        and right.strides[0] == 1
+        and not plan.blocking
+    ):
         total = _multiply_few_rows(plan, left, right)
     elif (
-        (suits_tiles() or (half and _widening_dominates(rows, left.dtype)))
+        (
+            suits_tiles(left.dtype)
+            or (processor().runs_tiles and plan.blocking and rows <= thin.MOST_ROWS)
+        )
         and min(depth, columns) >= _NARROWEST
-        and (half or (rows >= _NARROWEST and rows * depth * columns >= _LEAST_WORK))
+        and (
+            half or plan.blocking or (rows >= _NARROWEST and rows * depth * columns >= _LEAST_WORK)
+        )
         and all(1 in matrix.strides for matrix in (left, right))
     ):
-        total = multiply(plan, left, right)
+        return _multiply_in_tiles(plan, left, right, bias, step)
     else:
         return None
     return finish(plan, total, bias, plan.empty(total.sizes, left.dtype) if half else total)

@@ -1,7 +1,8 @@
 """Attention and its gradients, a block of scores at a time, so memory is linear in the length.
 
 Tensors are (batch, head, position, width). Keys and values may have fewer heads. Operands may have
-any dtype, and results are wide.
+any dtype, and results are wide. The usual calls run on a kernel of our own, and the rest on
+PyTorch's operators.
 """
 
 import functools
@@ -13,12 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._ops.define import wide, wide_dtype
+from torch_npu._kernels import calls
+from torch_npu._kernels.attention import Problem
+from torch_npu._kernels.calls import Strided
+from torch_npu._ops.define import wide
 
 UNLIMITED = 1 << 40
 _LOWEST = torch.finfo(torch.float32).min
 _SCORES_FOR_A_THREAD = 1 << 19
-_FEWEST_FLASH_ROWS = 64  # it needs the keys once for each head, which few rows would not repay
 _LOG2_E = math.log2(math.e)
 
 
@@ -43,8 +46,13 @@ _Keys = tuple[slice, slice, slice]  # where a block's keys and values lie
 Term = Callable[[Block], Tensor]  # gives what broadcasts against a block's scores
 
 
-def table(tensor: Tensor) -> Term:
-    return lambda block: block.of(tensor)
+class Table(NamedTuple):
+    """A term that is stored whole."""
+
+    tensor: Tensor
+
+    def __call__(self, block: Block) -> Tensor:
+        return block.of(self.tensor)
 
 
 class Pattern(NamedTuple):
@@ -86,7 +94,8 @@ class Result(NamedTuple):
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Result:
-    """PyTorch's flash kernel is of no use here, since it does not give the rows' maxima."""
+    if (problem := _for_kernel(q, k, v, pattern)) and (result := _run_forward(problem, q)):
+        return result
     q, k, v = _widened(q, k, v)
     blocks, (batches, heads, rows, _) = list(_blocks(q, k, pattern)), q.shape
     if blocks and blocks[0][0][:3] == (slice(0, batches), slice(0, heads), slice(0, rows)):
@@ -99,19 +108,6 @@ def forward(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Result:
         for target, part in zip(whole, _attend(q, k, v, block, keys, pattern), strict=True):
             target[block[:3]] = part
     return whole
-
-
-def infer(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Result:
-    """`forward`, for a caller that needs no statistic but the log of the total."""
-    if q.shape[2] < _FEWEST_FLASH_ROWS or not _suits_flash(q, k, v, pattern):
-        return forward(q, k, v, pattern)
-    q, k, v = _for_flash(
-        *(tensor.to(wide_dtype(q), memory_format=torch.contiguous_format) for tensor in (q, k, v))
-    )
-    out, log_total = torch._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, is_causal=pattern.after == 0, scale=pattern.scale
-    )
-    return Result.from_log_total(out, log_total[..., None])
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, block: Block, keys: _Keys, pattern: Pattern) -> Result:
@@ -147,18 +143,11 @@ def backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, pattern: Pattern
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. `result` may be that of more keys than these, as in a ring."""
+    problem = _for_kernel(q, k, v, pattern) if dout.dtype == q.dtype else None
+    if problem and (gradients := _run_backward(problem, dout, result)):
+        return gradients
     q, k, v, dout, *saved = _widened(q, k, v, dout, *result)
     result = Result(*saved)
-    if _suits_flash(q, k, v, pattern):
-        log_total = (result.maximum + result.total.log())[..., 0]
-        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_for_flash(dout, q, k, v, result.out), log_total, 0.0, pattern.after == 0,
-            scale=pattern.scale,
-        )  # fmt: skip
-        if k.shape[1] != q.shape[1]:
-            dk, dv = (grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in (dk, dv))
-        return dq, dk, dv
-
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
     expected = (dout * result.out).sum(-1, keepdim=True)
     for block, keys in _blocks(q, k, pattern):
@@ -207,26 +196,52 @@ def _widened(q: Tensor, *others: Tensor) -> list[Tensor]:
     return [q, *(tensor.to(q.dtype) for tensor in others)]
 
 
-def _suits_flash(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
-    extras = pattern.hidden, pattern.bias, pattern.dropout, pattern.sink
-    return (
-        q.is_cpu
-        and all(extra is None for extra in extras)
-        and not pattern.prefix
-        and pattern.scale > 0
-        and pattern.before >= q.shape[2] - 1
-        and (pattern.after == 0 or pattern.after >= k.shape[2] - 1)
-        and q.shape[3] == v.shape[3]
-        and q.numel() * k.numel() > 0
+def _for_kernel(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Problem | None:
+    """None for a call that only the blocks of PyTorch's operators can serve."""
+    term = pattern.hidden
+    if (
+        not all(map(calls.can_address, (q, k, v)))
+        or not (term is None or (isinstance(term, Table) and calls.can_address(term.tensor)))
+        or (pattern.dropout or pattern.bias or pattern.prefix)
+        or pattern.sink is not None
+    ):
+        return None
+    mask = Strided.of(term.tensor) if term else None
+    problem = Problem(*map(Strided.of, (q, k, v)), mask, pattern.scale, *pattern[1:3])
+    return problem if problem.suits() else None
+
+
+def _run_forward(problem: Problem, q: Tensor) -> Result | None:
+    widths = problem.value.sizes[3], 1, 1
+    result = Result(*(q.new_empty(*q.shape[:3], n, dtype=torch.float32) for n in widths))
+    if not problem.forward(*map(Strided.of, result)).run():
+        return None
+    result.total.clamp_(min=1)
+    return result
+
+
+def _run_backward(
+    problem: Problem, dout: Tensor, result: Result
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    dout, out = (x if x.stride(3) == 1 else x.contiguous() for x in (dout, result.out))
+    saved = out, result.maximum.float(), result.total.float()
+    if out.dtype not in (dout.dtype, torch.float32) or not all(
+        map(calls.can_address, (dout, *saved))
+    ):
+        return None
+    sources = problem.key, problem.value
+    dq, *sums = (
+        dout.new_empty(shape, dtype=torch.float32)
+        for shape in (problem.query.sizes, *map(problem.sums_shape, sources))
     )
-
-
-def _for_flash(*tensors: Tensor) -> Iterator[Tensor]:
-    heads = tensors[0].shape[1]
-    for tensor in tensors:
-        if tensor.shape[1] != heads:
-            tensor = tensor.repeat_interleave(heads // tensor.shape[1], 1)
-        yield tensor if tensor.stride(3) == 1 else tensor.contiguous()
+    if not problem.backward(
+        Strided.of(dout), [*map(Strided.of, saved)], Strided.of(dq), *sums
+    ).run():
+        return None
+    dk, dv = (
+        whole[..., : x.sizes[2], : x.sizes[3]] for whole, x in zip(sums, sources, strict=True)
+    )
+    return (dq, dk.sum(2), dv.sum(2)) if problem.parts > 1 else (dq, dk[:, :, 0], dv[:, :, 0])
 
 
 def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[Block, _Keys]]:

@@ -45,7 +45,7 @@ class Span(NamedTuple):
             f"{self.rows.stop} and {self.columns.stop}.",
         )
         batches = self.batches if len(table) > 1 else slice(None)
-        return core.table(table[batches, :, self.rows, self.columns])
+        return core.Table(table[batches, :, self.rows, self.columns])
 
 
 def by_head(name: str, x: Tensor, layout: str, heads: int = 0) -> Tensor:

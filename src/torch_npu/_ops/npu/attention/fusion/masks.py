@@ -81,7 +81,7 @@ class Masking:
             sparse_modes.check_polarity("atten_mask", mask)
         if not mask[..., :1].any() and torch.equal(mask, torch.ones_like(mask).triu_(1)):
             return core.Pattern(after=0)
-        return core.Pattern(hidden=core.table(mask))
+        return core.Pattern(hidden=core.Table(mask))
 
     def _compressed(self, index: int, span: Span, is_band: bool) -> core.Pattern:
         mode = Mode.BAND if is_band else self.mode

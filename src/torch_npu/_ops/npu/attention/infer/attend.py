@@ -54,7 +54,7 @@ def infer(call: Call) -> tuple[Tensor, Tensor]:
         if dequantisers:
             k, v = dequantisers[0].apply(k, call, i, span), dequantisers[1].apply(v, call, i, span)
         pattern = pattern._replace(scale=call.scale * score_factor, sink=call.learnable_sink)
-        found = core.infer(span.queries(query), k, v, pattern)
+        found = core.forward(span.queries(query), k, v, pattern)
         span.queries(results).copy_(scales.quantise_result(found.out.mul_(result_factor), call))
         if call.softmax_lse_flag:
             span.queries(layouts.by_head("lse", lse, lse_layout)).copy_(found.log_total(math.inf))

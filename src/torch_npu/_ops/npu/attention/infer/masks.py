@@ -147,4 +147,4 @@ def _tree(square: Tensor, rows: int, columns: int) -> core.Term:
     """A mask among the draft tokens, which are the last keys."""
     checks.require(square.numel() == rows**2, "atten_mask needs a square for each sequence.")
     checks.require(rows <= columns, "with sparse_mode 9, queries cannot outnumber keys.")
-    return core.table(functional.pad(square.reshape(1, 1, rows, rows) != 0, (columns - rows, 0)))
+    return core.Table(functional.pad(square.reshape(1, 1, rows, rows) != 0, (columns - rows, 0)))
