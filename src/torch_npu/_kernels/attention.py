@@ -177,8 +177,9 @@ class Problem(NamedTuple):
         return self.query.sizes[1] // self.key.sizes[1]
 
     def _words(self, results: Sequence[Strided], share: int) -> Attention:
+        query, key, value, mask, out, maximum, total = map(heads_of, (*self[:4], *results))
         return Attention(
-            *map(heads_of, (*self[:4], *results)), NO_HEADS, NO_HEADS, 0, 0,
+            query, key, value, mask, out, maximum, total, NO_HEADS, NO_HEADS, 0, 0,
             self.query.sizes[1], self._group, self.query.sizes[2], self.key.sizes[2], self.before,
             self.after, float32_bits(self.scale), share,
         )  # fmt: skip

@@ -32,6 +32,11 @@ def _padded(size: int) -> int:
 class _Pass:
     """A *panel* is as many queries as a tile is wide."""
 
+    batch: Int
+    head: Int
+    query_block: tuple[Int, Int]  # the first, and how many
+    key_block: tuple[Int, Int]
+
     def __init__(self, code: Code, types: AttentionTypes, tile: Tile) -> None:
         self.code, self.b, self.types, self.tile = code, code.b, types, tile
         self.words: Any = code.words(Attention)

@@ -73,9 +73,9 @@ class _Product:
                 below = code.choose(wraps, code.choose(is_last, 0, top), row + size)
                 self.wishes.add(self.left_block(below, bottom, code.choose(wraps, deeper, level)))
                 part = parts - (bottom - row + size - 1) // size
-                first, end = (right.count * code.most(part + i, 0) // parts for i in (0, 1))
+                first, end = (right.height * code.most(part + i, 0) // parts for i in (0, 1))
                 start = right.start + first * right.line
-                self.wishes.add(right._replace(start=start, count=end - first))
+                self.wishes.add(right._replace(start=start, height=end - first))
             with (
                 code.pieces(0, height, self.tile.rows) as (y, rows),
                 code.pieces(0, self.breadth(column), self.tile.columns) as (x, columns),

@@ -18,13 +18,13 @@ Sums = list[list[ir.Value]]  # rows of vectors
 
 
 class Lines(NamedTuple):
-    """`count` lines of `length` elements, in runs of LANES that are `step` bytes apart."""
+    """`height` lines of `length` elements, in runs of LANES that are `step` bytes apart."""
 
     start: Int
     dtype: torch.dtype
     line: Int
     step: Int
-    count: Int
+    height: Int
     length: Int
 
 
@@ -64,8 +64,8 @@ def copy_lines(
     code: Code, lines: Lines, place: Callable[[Int, Int], Int], multiple: int = 1
 ) -> None:
     """Widen each run to `place(line, run)`. The last line repeats, up to a `multiple` of lines."""
-    with code.count(0, (lines.count + (multiple - 1)) // multiple * multiple) as line:
-        start = lines.start + code.least(line, lines.count - 1) * lines.line
+    with code.count(0, (lines.height + (multiple - 1)) // multiple * multiple) as line:
+        start = lines.start + code.least(line, lines.height - 1) * lines.line
 
         def copy(run: Int, count: Int | None) -> None:
             found = read_run(code, start + run * lines.step, lines.dtype, count)
@@ -87,10 +87,10 @@ def copy_transposed(
     code: Code, lines: Lines, stage: Grid, target: Callable[[Int], Grid], multiple: int = LANES
 ) -> None:
     """Each LANES lines become the columns of `target(their number // LANES)`."""
-    with code.count(0, (lines.count + (multiple - 1)) // multiple * multiple, LANES) as first:
-        real = code.least(first, lines.count - 1)
-        count = code.least(lines.count - real, LANES)
-        some = lines._replace(start=lines.start + real * lines.line, count=count)
+    with code.count(0, (lines.height + (multiple - 1)) // multiple * multiple, LANES) as first:
+        real = code.least(first, lines.height - 1)
+        count = code.least(lines.height - real, LANES)
+        some = lines._replace(start=lines.start + real * lines.line, height=count)
         copy_lines(code, some, lambda line, run: stage.at(line, run * LANES), LANES)
         transpose(code, stage, lines.length, target(first // LANES))
 
@@ -123,7 +123,7 @@ class Wishes:
         skew = code.choose(((lines.start | lines.line) % CACHE_LINE).equals(0), 0, 1)
         each = code.choose(is_dense, (runs * run + CACHE_LINE - 1) // CACHE_LINE + skew, runs)
         end = code.int(b.load(self.end))
-        count = code.least(lines.count, (self.space + 8 * _MOST_WISHES - end) // (each * 8 + 8))
+        count = code.least(lines.height, (self.space + 8 * _MOST_WISHES - end) // (each * 8 + 8))
         offsets = code.gather([(step * i).value for i in range(_AT_ONCE)])
         with code.count(0, count) as line, code.count(0, each, _AT_ONCE) as i:
             first = code.spread((lines.start + line * lines.line + i * step).value, _AT_ONCE)

@@ -35,7 +35,8 @@ def multiply(
     shape = left.sizes[0], right.sizes[1]
     out = out or plan.empty(shape, torch.float32)
     sums = plan.empty(shape, torch.float32) if products.needs_sums(left.sizes[1], out.dtype) else 0
-    plan.call(products.product(*map(Strided.of, (left, right, out)), sums, bias or 0, step))
+    factors = Strided.of(left), Strided.of(right)
+    plan.call(products.product(*factors, Strided.of(out), sums, bias or 0, step))
     return out
 
 

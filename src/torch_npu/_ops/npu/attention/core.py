@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -46,7 +47,8 @@ _Keys = tuple[slice, slice, slice]  # where a block's keys and values lie
 Term = Callable[[Block], Tensor]  # gives what broadcasts against a block's scores
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True)
+class Table:
     """A term that is stored whole."""
 
     tensor: Tensor
@@ -207,7 +209,8 @@ def _for_kernel(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Problem | 
     ):
         return None
     mask = Strided.of(term.tensor) if term else None
-    problem = Problem(*map(Strided.of, (q, k, v)), mask, pattern.scale, *pattern[1:3])
+    operands = Strided.of(q), Strided.of(k), Strided.of(v)
+    problem = Problem(*operands, mask, pattern.scale, pattern.before, pattern.after)
     return problem if problem.suits() else None
 
 
