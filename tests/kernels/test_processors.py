@@ -68,7 +68,10 @@ def test_all_that_holds_on_a_lesser_processor(kind):
         "ATEN_CPU_CAPABILITY": capability,
         "ONEDNN_MAX_CPU_ISA": instructions,
     }
-    files = __file__, *(Path(__file__).with_name(f"test_{n}.py") for n in ("routines", "attention"))
+    files = (
+        __file__,
+        *(Path(__file__).with_name(f"test_{n}.py") for n in ("routines", "attention", "weights")),
+    )
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not lesser and not drawn"]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

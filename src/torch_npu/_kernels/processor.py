@@ -19,6 +19,8 @@ class Processor(NamedTuple):
     target: str | None  # LLVM's name for what our kernels are compiled for; None is the host
     has_bfloat16: bool = False  # ATen's bfloat16 products are faster than its float32 ones
     runs_tiles: bool = True  # it has at least the registers that our product is written for
+    is_tuned: bool = True  # it was measured beside ATen's float32 product on such a processor
+    shifts_float32: bool = False  # `ShiftedImages` is ahead of oneDNN even with nothing to widen
     tile: Tile = Tile(6, 1, 48, 384, 128)
     thin_tile: tuple[int, int] = (3, 2)  # the same for few rows, by rows and columns
     thin_rows: int = 12  # with more rows, it pays to widen the weight once, into panels
@@ -29,9 +31,10 @@ KINDS = {
     "x86-64": Processor("x86-64", runs_tiles=False),
     "avx2": Processor("haswell"),
     "avx512": Processor(
-        "skylake-avx512", tile=Tile(6, 4, 48, 768, 128), thin_tile=(4, 6), thin_rows=32
+        "skylake-avx512", shifts_float32=True, tile=Tile(6, 4, 48, 768, 128), thin_tile=(4, 6),
+        thin_rows=32,
     ),
-}
+}  # fmt: skip
 
 
 @functools.cache

@@ -17,6 +17,10 @@ A route is a set of keywords for `native.bridge`. Arguments and results go by po
 - `flag_argument`: a bool; the call is widened only if it is true.
 - `widens_for_scalars`: widen only for an `alpha`, or a number that half precision cannot hold.
 - `float32_arguments`, `float32_results`: tensors that are float32 in a half-precision call.
+- `for_parts`: a dispatch key, whose kernel replaces the widening where the first tensor is far
+  larger than the others.
+- `blocked_arguments`: a private format is not unpacked until the kernel asks, as `_kernels.weights`
+  does.
 - `reads_requires_grad`: the kernel looks at that flag, so its aliases must have it.
 - `inherits_format`: False if results never take an input's private format.
 - `python_kernel`: run the kernel under `PYTHON_KERNEL_KEY` instead of the engine's.

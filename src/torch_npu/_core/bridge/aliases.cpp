@@ -5,6 +5,7 @@
 
 #include "bridge/compound.h"
 #include "runtime/chip.h"
+#include "runtime/guard.h"
 
 namespace npu {
 namespace {
@@ -29,6 +30,13 @@ bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
 
 // A new alias takes three allocations, so each thread keeps a few spares with empty storages.
 thread_local Aliases::Spares thread_spares;
+
+struct Unread {
+  const c10::StorageImpl* alias;
+  const void* blocks;
+  std::shared_ptr<const Layout> layout;
+};
+thread_local std::vector<Unread> unread;
 
 // One that was made in inference mode would be good in that mode alone.
 at::Tensor new_spare() {
@@ -76,7 +84,21 @@ void check_fits_storage(const at::Tensor& tensor) {
 
 Aliases::Aliases(c10::DeviceIndex device) : device_(device), spares_(thread_spares) {}
 
+std::pair<const void*, std::shared_ptr<const Layout>> Aliases::blocks_of(const at::Tensor& view) {
+  if (!view.has_storage()) return {};
+  auto found = std::ranges::find(unread, view.storage().unsafeGetStorageImpl(), &Unread::alias);
+  if (found == unread.end()) return {};
+  return {found->blocks, found->layout};
+}
+
+void Aliases::unpack(const at::Tensor& view) {
+  if (auto [blocks, layout] = blocks_of(view); layout) {
+    layout->transfer(kUnpack, const_cast<void*>(blocks), view.storage().mutable_data(), resolve_device(-1), &view);
+  }
+}
+
 Aliases::~Aliases() {
+  if (unread_) unread.resize(unread.size() - unread_);
   storages_.clear();
   for (auto& [real, alias, access, spare_keys] : tensors_) {
     if (spare_keys.empty() || alias.key_set() != spare_keys) continue;
@@ -147,7 +169,10 @@ at::Tensor Aliases::open_dense(const at::Tensor& real, Access access) {
   check_fits_storage(real);
   if (access == kWrite) real.storage().mutable_data();  // ends any copy-on-write sharing
   const auto& pair = open_storage(real.storage());
-  if (pair.layout) {
+  if (pair.layout && access == kReadLater) {
+    unread.push_back({pair.alias.unsafeGetStorageImpl(), pair.real.data(), pair.layout});
+    ++unread_;
+  } else if (pair.layout) {
     pair.layout->transfer(kUnpack, const_cast<void*>(pair.real.data()), pair.alias.mutable_data(),
                           real.device().index(), &real);
   }

@@ -51,7 +51,7 @@ class Table {
 
 class Aliases {
  public:
-  enum Access { kRead, kWrite };
+  enum Access { kReadLater, kRead, kWrite };  // the first leaves a private format to `unpack`
 
   using Spares = c10::SmallVector<at::Tensor, 8>;
 
@@ -64,6 +64,11 @@ class Aliases {
   void close();
   // The npu tensor for a result.
   at::Tensor adopt(at::Tensor result);
+
+  // For a view of what this thread has opened with kReadLater: its blocks, or null.
+  static std::pair<const void*, std::shared_ptr<const Layout>> blocks_of(const at::Tensor& view);
+  // Gives such a view its values. Any other is left alone.
+  static void unpack(const at::Tensor& view);
 
  private:
   // Tensors that share a storage share its alias, so that kernels see every overlap.
@@ -92,6 +97,7 @@ class Aliases {
   Spares& spares_;  // this thread's
   Table<StoragePair> storages_;
   Table<TensorPair> tensors_;
+  size_t unread_ = 0;  // how many of the thread's unread storages are ours
 };
 
 }  // namespace npu

@@ -171,16 +171,24 @@ class Crossing {
     return route_.host_scalars[position] && tensor.dim() == 0 && !route_.written[position];
   }
 
+  // Blocked arguments come last, since one tensor may be given twice.
   void open() {
+    const bool defers = route_.blocked_arguments.any() && engine.is_cpu();
     for (size_t i = 0; i < count_; ++i) {
-      auto access = route_.written[i] ? Aliases::kWrite : Aliases::kRead;
-      map_tensors(argument(i), [&](at::Tensor real) {
-        bool requires_grad = route_.reads_requires_grad && real.requires_grad();
-        auto alias = aliases_.open(std::move(real), access);
-        if (requires_grad) alias.set_requires_grad(true);
-        return alias;
-      });
+      if (!defers || !route_.blocked_arguments[i]) open(i, route_.written[i] ? Aliases::kWrite : Aliases::kRead);
     }
+    for (size_t i = 0; defers && i < count_; ++i) {
+      if (route_.blocked_arguments[i]) open(i, Aliases::kReadLater);
+    }
+  }
+
+  void open(size_t position, Aliases::Access access) {
+    map_tensors(argument(position), [&](at::Tensor real) {
+      bool requires_grad = route_.reads_requires_grad && real.requires_grad();
+      auto alias = aliases_.open(std::move(real), access);
+      if (requires_grad) alias.set_requires_grad(true);
+      return alias;
+    });
   }
 
   void close() {
@@ -272,7 +280,10 @@ class Crossing {
     auto as_given = [&] { op_.redispatchBoxed(keys, &stack_); };
     auto in_float32 = [&] { call_in_float32(op_, keys, stack_, route_, half); };
     if (half == at::ScalarType::Undefined) return as_given();
-    if (prefers_float32(route_, half, arguments())) return in_float32();
+    if (prefers_float32(route_, half, arguments())) {
+      if (!route_.for_parts || !uses_small_part(arguments())) return in_float32();
+      return op_.callBoxedForDispatchKey(*route_.for_parts, stack_);
+    }
     attempt(as_given, versions::may_be_missing_dtype, in_float32);
   }
 

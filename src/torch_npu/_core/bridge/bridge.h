@@ -25,12 +25,12 @@ struct Route {
   bool cpu_only = false;  // the engine is a GPU and has no kernel, so tensors visit the host
 
   // Chosen by Python.
-  Positions host_arguments, host_scalars, float32_arguments, float32_results;
+  Positions host_arguments, host_scalars, float32_arguments, float32_results, blocked_arguments;
   bool widens_float16 = false, widens_bfloat16 = false;
   bool widens_for_scalars = false;
   int rows_argument = -1, flag_argument = -1;
   bool inherits_format = true, python_kernel = false, python_retry = false, python_on_npu = false;
-  std::optional<c10::DispatchKey> mixed_devices;
+  std::optional<c10::DispatchKey> mixed_devices, for_parts;
   bool absent_on_chip = false, reads_requires_grad = false;
   bool falls_back = false;
   std::shared_ptr<Launcher> launcher;

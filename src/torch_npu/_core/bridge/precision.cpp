@@ -7,6 +7,9 @@
 namespace npu {
 namespace {
 
+// Below these, widening the whole costs less than picking a part out.
+constexpr int64_t kSmallestWhole = 1 << 16, kPartsInWhole = 16;
+
 bool is_half(at::ScalarType dtype) { return dtype == at::kHalf || dtype == at::kBFloat16; }
 
 at::ScalarType widened(at::ScalarType dtype) {
@@ -67,6 +70,14 @@ bool prefers_float32(const Route& route, at::ScalarType half, at::ArrayRef<c10::
   if (is_compound(left) || is_compound(right)) return true;
   return !(left.dim() == 2 && right.dim() == 2 && left.size(0) <= 2 && left.stride(1) == 1 &&
            right.stride(0) == 1);
+}
+
+bool uses_small_part(at::ArrayRef<c10::IValue> arguments) {
+  int64_t whole = arguments[0].toTensor().numel(), rest = 0;
+  for (const auto& argument : arguments.slice(1)) {
+    each_tensor(argument, [&](const at::Tensor& tensor) { rest = std::max(rest, tensor.numel()); });
+  }
+  return whole >= kSmallestWhole && whole >= kPartsInWhole * rest;
 }
 
 void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,

@@ -90,6 +90,8 @@ void choose(Route& route, const std::string& name, py::handle value) {
   else if (name == "also_written") route.written |= positions();
   else if (name == "float32_arguments") route.float32_arguments = positions();
   else if (name == "float32_results") route.float32_results = positions();
+  else if (name == "blocked_arguments") route.blocked_arguments = positions();
+  else if (name == "for_parts") route.for_parts = c10::parseDispatchKey(py::str(value));
   else if (name == "widens_float16") route.widens_float16 = value.cast<bool>();
   else if (name == "widens_bfloat16") route.widens_bfloat16 = value.cast<bool>();
   else if (name == "rows_argument") route.rows_argument = value.cast<int>();
@@ -232,6 +234,12 @@ void bind_operators(py::module_& m) {
   m.def("launch_kernel", [](uintptr_t function, const Integers& words, int64_t tasks, int64_t threads) {
     launch_on_cpu({function, {}, {}, tasks, threads}, words.data());
   }, py::call_guard<py::gil_scoped_release>());
+  m.def("blocks_of", [](const at::Tensor& view) -> py::object {
+    auto [blocks, layout] = Aliases::blocks_of(view);
+    if (!layout) return py::none();
+    return py::make_tuple(reinterpret_cast<uintptr_t>(blocks), std::const_pointer_cast<Layout>(layout));
+  });
+  m.def("unpack_blocks", &Aliases::unpack, py::call_guard<py::gil_scoped_release>());
   m.def("suspend_kernels", &suspend_kernels);
   m.def("set_copy_launcher", &set_copy_launcher);
   m.def("set_cast_launcher", &set_cast_launcher);

@@ -10,6 +10,7 @@ import torch
 from torch_npu._kernels.spec import Routine as Routine
 
 LANES = 16
+THIN_LEVELS = 32  # rows of a weight that `ThinProduct` adds up before it touches the result
 WIDEST_PAGED_HEAD = 512
 MOST_QUERIES = 256  # that `Attention` takes at a time
 # A tensor, one of a plan's operands, or 0 for none. In the kernel, its address.
@@ -30,24 +31,43 @@ class Tile(NamedTuple):
         return self.vectors * LANES
 
 
+class Factor(NamedTuple):
+    """How a matrix is stored: as lines, which are its rows or its columns, of runs of LANES."""
+
+    dtype: torch.dtype  # int32 holds eight int4 values, the first in the lowest bits
+    dense_in_depth: bool
+    runs: int = 0  # in FRACTAL_NZ, so many lie together in a block
+    is_listed: bool = False  # in place of a distance between lines, it has a list of their offsets
+
+    @property
+    def run_bytes(self) -> int:
+        return LANES // 2 if self.dtype == torch.int32 else LANES * self.dtype.itemsize
+
+    def offset(self, run: Any, step: Any) -> Any:
+        """Of a run within its line, where blocks are `step` bytes apart."""
+        if not self.runs:
+            return run * self.run_bytes
+        return run // self.runs * step + run % self.runs * self.run_bytes
+
+
 class ThinProduct(NamedTuple):
-    """`out = left @ weight` in float32, where `left` has few rows and is contiguous float32."""
+    """`out = left @ weight` in float32, where `left` has few rows and is contiguous float32.
+
+    If it is *exact*, `left` holds values of int8's size, and `out` is int32.
+    """
 
     left: Address
     weight: Address
     out: Address
     groups: Address  # int64 rows of (first row, rows, the weight's offset), or 0 for one group
+    scales: Address  # contiguous float32, with a row for each `scaled_depth` of the weight's rows
+    scaled_depth: int
     rows: int
     columns: int
     depth: int
-    line: int  # between the weight's lines, which are its rows or its columns
-    step: int  # between the runs of LANES elements in a line
+    line: int  # between the weight's lines
+    step: int  # between the blocks in a line
     share: int  # columns in a task
-
-
-class Factor(NamedTuple):
-    dtype: torch.dtype
-    dense_in_depth: bool
 
 
 class Product(NamedTuple):

@@ -77,8 +77,8 @@ class _Pass:
     def lines(self, tensor: Any, dtype: torch.dtype, size: int, is_shared: bool = False) -> Lines:
         """Of this block's queries, or of its keys."""
         first, count = self.key_block if is_shared else self.query_block
-        step, length = self.code.int(LANES * dtype.itemsize), self.code.int(size)
-        return Lines(self.at(tensor, first, is_shared), dtype, tensor.row, step, count, length)
+        start = self.at(tensor, first, is_shared)
+        return tiles.plain(start, dtype, tensor.row, count, self.code.int(size))
 
     def load_rows(self, lines: Lines, grid: Grid, multiple: int = 1) -> None:
         tiles.copy_lines(self.code, lines, lambda row, run: grid.at(row, run * LANES), multiple)
@@ -177,9 +177,7 @@ class _Pass:
         if dtype is not None:
             start = self.at(words.mask, row) + column * dtype.itemsize
             stored = torch.int8 if dtype == torch.bool else dtype
-            lines = Lines(
-                start, stored, words.mask.row, code.int(LANES * dtype.itemsize), rows, real_keys
-            )
+            lines = tiles.plain(start, stored, words.mask.row, rows, real_keys)
             tiles.copy_transposed(
                 code, lines, self.stage, lambda i: self.mask.moved(0, i * LANES), self.width
             )

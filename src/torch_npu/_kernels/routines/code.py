@@ -123,7 +123,16 @@ class Code(CpuEmitter):
         return self.int(self.b.sext(self.read(address, element_type(dtype)), I64))
 
     def floats(self, address: Int, dtype: torch.dtype, lanes: Any = LANES) -> ir.Value:
-        return self._as_floats(self.read(address, ir.VectorType(element_type(dtype), lanes)), dtype)
+        """int32 holds eight int4 values."""
+        if dtype != torch.int32:
+            bits = self.read(address, ir.VectorType(element_type(dtype), lanes))
+            return self._as_floats(bits, dtype)
+        packed = self.read(address, ir.VectorType(I32, lanes // 8))
+        spread = self.shuffle(packed, [lane // 8 for lane in range(lanes)])
+        leading = self.b.shl(
+            spread, ir.Constant(spread.type, [28 - i % 8 * 4 for i in range(lanes)])
+        )
+        return self.convert("sitofp", self.b.ashr(leading, self.constant(spread.type, 28)), F32)
 
     def some_floats(self, address: Int, dtype: torch.dtype, count: Int) -> ir.Value:
         """`count` of them, and zeros after those. Nothing further is read."""
@@ -165,12 +174,11 @@ class Code(CpuEmitter):
     def sums(self, vectors: Sequence[ir.Value]) -> list[ir.Value]:
         """Each vector's sum. Pairs are halved together, which takes few shuffles."""
         evens, odds = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-        parts = list(vectors)
+        parts, zeros = list(vectors), self.constant(vectors[0].type, 0)
+        add = self.b.fadd if zeros.type == VECTOR else self.b.add
         for _ in range(LANES.bit_length() - 1):
-            pairs = itertools.zip_longest(parts[::2], parts[1::2], fillvalue=self.zeros)
-            parts = [
-                self.b.fadd(self.shuffle(a, evens, b), self.shuffle(a, odds, b)) for a, b in pairs
-            ]
+            pairs = itertools.zip_longest(parts[::2], parts[1::2], fillvalue=zeros)
+            parts = [add(self.shuffle(a, evens, b), self.shuffle(a, odds, b)) for a, b in pairs]
         places = (divmod(i, LANES) for i in range(len(vectors)))
         return [self.b.extract_element(parts[part], I32(lane)) for part, lane in places]
 

@@ -74,8 +74,7 @@ class _Product:
                 self.wishes.add(self.left_block(below, bottom, code.choose(wraps, deeper, level)))
                 part = parts - (bottom - row + size - 1) // size
                 first, end = (right.height * code.most(part + i, 0) // parts for i in (0, 1))
-                start = right.start + first * right.line
-                self.wishes.add(right._replace(start=start, height=end - first))
+                self.wishes.add(right.after(first)._replace(height=end - first))
             with (
                 code.pieces(0, height, self.tile.rows) as (y, rows),
                 code.pieces(0, self.breadth(column), self.tile.columns) as (x, columns),
@@ -92,24 +91,24 @@ class _Product:
     def breadth(self, column: Int) -> Int:
         return self.code.clamp(self.words.columns - column, 0, self.words.share)
 
+    def block(
+        self, factor: Factor, whole: tuple[Int, Int, Int | int], across: tuple[Int, Int], level: Int
+    ) -> Lines:
+        """`whole` is the factor's start, line and step, and `across` some rows or columns."""
+        (start, line, step), down = whole, (level, self.levels(level))
+        (first, height), (offset, length) = (
+            (across, down) if factor.dense_in_depth else (down, across)
+        )
+        start += factor.offset(offset // LANES, step) + offset % LANES * factor.dtype.itemsize
+        return Lines(start, factor, line, first + height, length, step).after(first)
+
     def left_block(self, row: Int, bottom: Int, level: Int) -> Lines:
-        code, words, (dtype, dense_in_depth) = self.code, self.words, self.left
-        rows = row, code.clamp(bottom - row, 0, self.tile.block_rows)
-        (first, count), (offset, length) = (rows, (level, self.levels(level)))[
-            :: 1 if dense_in_depth else -1
-        ]
-        start = words.left + first * words.left_line + offset * dtype.itemsize
-        step = code.int(LANES * dtype.itemsize)
-        return Lines(start, dtype, words.left_line, step, count, length)
+        rows = row, self.code.clamp(bottom - row, 0, self.tile.block_rows)
+        return self.block(self.left, (self.words.left, self.words.left_line, 0), rows, level)
 
     def right_block(self, column: Int, level: Int) -> Lines:
-        words, (dtype, dense_in_depth) = self.words, self.right
-        columns = column, self.breadth(column)
-        (first, count), (offset, length) = (columns, (level, self.levels(level)))[
-            :: 1 if dense_in_depth else -1
-        ]
-        start = words.right + first * words.right_line + offset // LANES * words.right_step
-        return Lines(start, dtype, words.right_line, words.right_step, count, length)
+        whole = self.words.right, self.words.right_line, self.words.right_step
+        return self.block(self.right, whole, (column, self.breadth(column)), level)
 
     def panel(self, vector: Int) -> Grid:
         """The right factor's block lies in panels, each as wide as a tile."""
@@ -139,8 +138,8 @@ class _Product:
             ]
         for start, dtype, count in parts:
             corner = start + (row * words.columns + column) * dtype.itemsize
-            strides = words.columns * dtype.itemsize, code.int(LANES * dtype.itemsize)
-            self.wishes.add(Lines(corner, dtype, *strides, count, self.breadth(column)))
+            line = words.columns * dtype.itemsize
+            self.wishes.add(tiles.plain(corner, dtype, line, count, self.breadth(column)))
 
     def run_tile(
         self, factors: tuple[Grid, Grid], corner: tuple[Int, Int], size: tuple[Int, Int], level: Int

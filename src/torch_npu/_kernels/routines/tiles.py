@@ -8,7 +8,7 @@ import torch
 from llvmlite import ir
 
 from torch_npu._kernels.emitter import F32, I64, SHUFFLED_BYTES
-from torch_npu._kernels.routines import LANES
+from torch_npu._kernels.routines import LANES, Factor
 from torch_npu._kernels.routines.code import CACHE_LINE, VECTOR, Code, Int
 
 RUN = LANES * 4  # the bytes in a vector
@@ -18,14 +18,30 @@ Sums = list[list[ir.Value]]  # rows of vectors
 
 
 class Lines(NamedTuple):
-    """`height` lines of `length` elements, in runs of LANES that are `step` bytes apart."""
+    """`height` lines of `length` elements. `line` and `step` are as in `ThinProduct`."""
 
     start: Int
-    dtype: torch.dtype
+    kind: Factor
     line: Int
-    step: Int
     height: Int
     length: Int
+    step: Int | int = 0
+
+    def after(self, count: Int) -> "Lines":
+        """Without its first lines."""
+        rest = self._replace(height=self.height - count)
+        if self.kind.is_listed:
+            return rest._replace(line=self.line + count * 8)
+        return rest._replace(start=self.start + count * self.line)
+
+    def start_of(self, code: Code, line: Int) -> Int:
+        if self.kind.is_listed:
+            return self.start + code.integer(self.line + line * 8)
+        return self.start + line * self.line
+
+
+def plain(start: Int, dtype: torch.dtype, line: Int, height: Int, length: Int) -> Lines:
+    return Lines(start, Factor(dtype, False), line, height, length)
 
 
 class Grid(NamedTuple):
@@ -55,7 +71,7 @@ def each_run(code: Code, length: Int, body: Callable[[Int, Int | None], None]) -
 
 
 def read_run(code: Code, address: Int, dtype: torch.dtype, count: Int | None) -> ir.Value:
-    if count is None:
+    if count is None or dtype == torch.int32:  # int4 comes in whole runs
         return code.floats(address, dtype)
     return code.some_floats(address, dtype, count)
 
@@ -65,10 +81,12 @@ def copy_lines(
 ) -> None:
     """Widen each run to `place(line, run)`. The last line repeats, up to a `multiple` of lines."""
     with code.count(0, (lines.height + (multiple - 1)) // multiple * multiple) as line:
-        start = lines.start + code.least(line, lines.height - 1) * lines.line
+        start = lines.start_of(code, code.least(line, lines.height - 1))
 
         def copy(run: Int, count: Int | None) -> None:
-            found = read_run(code, start + run * lines.step, lines.dtype, count)
+            found = read_run(
+                code, start + lines.kind.offset(run, lines.step), lines.kind.dtype, count
+            )
             code.write(place(line, run), found)
 
         each_run(code, lines.length, copy)
@@ -88,9 +106,8 @@ def copy_transposed(
 ) -> None:
     """Each LANES lines become the columns of `target(their number // LANES)`."""
     with code.count(0, (lines.height + (multiple - 1)) // multiple * multiple, LANES) as first:
-        real = code.least(first, lines.height - 1)
-        count = code.least(lines.height - real, LANES)
-        some = lines._replace(start=lines.start + real * lines.line, height=count)
+        some = lines.after(code.least(first, lines.height - 1))
+        some = some._replace(height=code.least(some.height, LANES))
         copy_lines(code, some, lambda line, run: stage.at(line, run * LANES), LANES)
         transpose(code, stage, lines.length, target(first // LANES))
 
@@ -117,16 +134,23 @@ class Wishes:
             code.write(end + i * 8, code.spread(self.space.value, _AT_ONCE))
 
     def add(self, lines: Lines) -> None:
-        code, b, run = self.code, self.code.b, LANES * lines.dtype.itemsize
-        is_dense, runs = lines.step.equals(run), (lines.length + LANES - 1) // LANES
-        step = code.choose(is_dense, CACHE_LINE, lines.step)
-        skew = code.choose(((lines.start | lines.line) % CACHE_LINE).equals(0), 0, 1)
-        each = code.choose(is_dense, (runs * run + CACHE_LINE - 1) // CACHE_LINE + skew, runs)
+        code, b, kind, runs = (
+            self.code,
+            self.code.b,
+            lines.kind,
+            (lines.length + LANES - 1) // LANES,
+        )
+        if kind.runs:
+            step, each = code.int(lines.step), (runs + kind.runs - 1) // kind.runs
+        else:
+            skew = code.choose(((lines.start | lines.line) % CACHE_LINE).equals(0), 0, 1)
+            each = (runs * kind.run_bytes + CACHE_LINE - 1) // CACHE_LINE + skew
+            step = code.int(CACHE_LINE)
         end = code.int(b.load(self.end))
         count = code.least(lines.height, (self.space + 8 * _MOST_WISHES - end) // (each * 8 + 8))
         offsets = code.gather([(step * i).value for i in range(_AT_ONCE)])
         with code.count(0, count) as line, code.count(0, each, _AT_ONCE) as i:
-            first = code.spread((lines.start + line * lines.line + i * step).value, _AT_ONCE)
+            first = code.spread((lines.start_of(code, line) + i * step).value, _AT_ONCE)
             code.write(end + (line * each + i) * 8, b.add(first, offsets))
         b.store((end + count * each * 8).value, self.end)
 

@@ -10,6 +10,7 @@ import torch
 
 from torch_npu._chips.settings import settings
 from torch_npu._kernels.processor import processor
+from torch_npu._ops.aten import half_parts
 from torch_npu._ops.aten.kernels import HALF_TYPES
 from torch_npu._ops.bridge import WIDENS, replace, route, route_families, route_positions
 
@@ -86,6 +87,7 @@ def register() -> None:
     route_families("put _index_put_impl", flag_argument=3, **WIDENS)  # when they accumulate
     for name in ("native_layer_norm_backward", "native_batch_norm_backward"):
         replace(name, _with_wide_activations(getattr(torch.ops.aten, name).default))
+    half_parts.register()
     route_families("mm", rows_argument=0)
     route_families("addmm", rows_argument=1)
     route("_native_batch_norm_legit.no_stats_out", float32_arguments=(7, 8))

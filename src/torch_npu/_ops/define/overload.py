@@ -43,6 +43,7 @@ class Operator:
     exported_as: Sequence[str]
     missing: str
     host_arguments: Sequence[str] = ()
+    blocked_arguments: Sequence[str] = ()
     _bindings: dict[Function, Binding] = field(default_factory=dict, init=False)
     _accepted: memo.LastCall[bool] = field(default_factory=memo.LastCall, init=False)
 

@@ -47,6 +47,7 @@ def operator(
     random: bool = False,
     composite: bool = False,
     host_arguments: Sequence[str] = (),
+    blocked_arguments: Sequence[str] = (),
     aliases: Mapping[str, str] | None = None,
     no_effect: str = "",
     exported_as: Sequence[str] | None = None,
@@ -74,6 +75,8 @@ def operator(
       `native.default_generator(-1)` and `native.derive_generator(-1)` are that device's.
     - `composite`: the function only calls other operators, which supply all the rest.
     - `host_arguments`: names of tensors that may stay on the CPU.
+    - `blocked_arguments`: names of weights that the function reads only through `_kernels.weights`,
+      so that no more of a private format is unpacked than it needs.
     - `aliases`: for a function that serves several schemas, its own names for this one's arguments.
     - `no_effect`: names of arguments that only tune the hardware, or that the vendor ignores too.
       The function does not get them, and `help` lists them.
@@ -90,7 +93,7 @@ def operator(
         op = Operator(
             namespace or "npu", name, overload_name, parenthesis + rest, chips, function,
             fake or function, form, check_on_npu, aliases or {}, no_effect.split(), exported_as,
-            missing, host_arguments,
+            missing, host_arguments, blocked_arguments,
         )  # fmt: skip
         if hidden_writes:
             signature = hidden_writes.declared(op.signature)
@@ -174,6 +177,7 @@ def _define(
         qualified,
         CHECKED_KEY if op.check_on_npu or random else library.DEVICE_KEY,
         host_arguments=[list(op.defaults).index(argument) for argument in op.host_arguments],
+        blocked_arguments=[list(op.defaults).index(argument) for argument in op.blocked_arguments],
         inherits_format=False,
         python_kernel=True,
         python_on_npu=on_npu,

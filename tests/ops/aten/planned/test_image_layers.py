@@ -28,7 +28,7 @@ def parameters(channels):
 @pytest.mark.parametrize("shape", [(5, 19, 31, 29), (1801, 37), (3, 1, 23_001), (33, 131, 4, 4)])
 def test_batch_norm(shape):
     x, others = (torch.randn(shape) + 3).requires_grad_(), parameters(shape[1])
-    with on_our_kernels("native_batch_norm"):
+    with on_our_kernels("native_batch_norm", "native_batch_norm_backward"):
         assert_matches_cpu(normalise, x, *others, terms=x.numel())
     assert_matches_cpu(normalise, x, *others, gradients=False, formats=[None, Format.NC1HWC0])
 

@@ -112,12 +112,15 @@ def test_mismatches_are_refused():
         ((2, 110, 12, 9), (3, 2), {"stride": (2, 1), "padding": (0, 2)}, torch.bfloat16),
         ((1, 75, 17, 16), (3, 3), {"stride": 2, "dilation": (2, 3), "padding": 1}, torch.float32),
         ((9, 700, 4, 5), (1, 1), {"stride": 2}, torch.float16),
+        ((2, 49, 19, 23), (3, 3), {"padding": 1}, torch.bfloat16),
+        ((2, 50, 33, 30), (2, 3), {"dilation": (2, 1)}, torch.float16),
+        ((3, 48, 27, 31), (3, 1), {"padding": (3, 2)}, torch.float16),
     ],
 )
 def test_convolutions(image, kernel, options, dtype):
     shapes = [image, (211, image[1], *kernel), (211,)]
     inputs = [torch.randn(shape).requires_grad_() for shape in shapes]
-    terms = max(211, image[1]) * math.prod(kernel)
+    terms = max(max(211, image[1]) * math.prod(kernel), math.prod(image) // image[1])
 
     def convolve(*inputs):
         return F.conv2d(*inputs, **options)

@@ -66,3 +66,54 @@ def _plan(
     ):
         plan.map(_blend, [running, number(1 - momentum), new, number(share)], [running])
     return y, mean, inverse_std
+
+
+def _moments(grad: Value, x: Value, mean: Value) -> tuple[Value, Value]:
+    return grad, grad * (x - mean)
+
+
+def _coefficients(
+    total: Value, moment: Value, inverse_std: Value, weight: Value, share: Value
+) -> tuple[Value, ...]:
+    """Those of `_input_gradient`, and then the gradients of the weight and the bias."""
+    slope = moment * inverse_std * inverse_std * share
+    return total * share, slope, inverse_std * weight, moment * inverse_std, total
+
+
+def _input_gradient(
+    grad: Value, x: Value, mean: Value, mean_grad: Value, slope: Value, gain: Value
+) -> Value:
+    return fma(mean - x, slope, grad - mean_grad) * gain
+
+
+@plans("native_batch_norm_backward", smallest=_SMALLEST)
+def _plan_backward(
+    plan: Plan, grad: Operand, x: Operand, weight: Operand | None, running_mean: object,
+    running_variance: object, mean: Operand | None, inverse_std: Operand | None, training: bool,
+    epsilon: float, wanted: list[bool],
+) -> Results:  # fmt: skip
+    if plan.on_gpu or not (training and weight and mean and inverse_std and all(wanted)):
+        return None
+    if not (
+        share_a_float_type(x, grad)
+        and weight.dtype in (x.dtype, torch.float32)
+        and mean.dtype == inverse_std.dtype == torch.float32
+        and len(x.sizes) >= 2
+        and grad.sizes == x.sizes
+        and weight.sizes == mean.sizes == inverse_std.sizes == x.sizes[1:2]
+    ):
+        return None
+
+    def spread(channels: Operand) -> Operand:
+        return channels.unsqueeze(1, len(x.sizes) - 2)
+
+    total, moment, *coefficients = (plan.empty(weight.sizes, torch.float32) for _ in range(5))
+    gradients = [plan.empty(weight.sizes, weight.dtype) for _ in range(2)]
+    share = plan.scalar(x.sizes[1] / math.prod(x.sizes), torch.float32)
+    result = plan.empty(x.sizes, x.dtype, x)
+    plan.map(_moments, [grad, x, spread(mean)], [Sum(spread(total)), Sum(spread(moment))])
+    plan.map(
+        _coefficients, [total, moment, inverse_std, weight, share], [*coefficients, *gradients]
+    )
+    plan.map(_input_gradient, [grad, x, *map(spread, (mean, *coefficients))], [result])
+    return result, *gradients

@@ -111,8 +111,7 @@ class Layer(NamedTuple):
 
     def apply(self, x: Tensor, token_scale: Tensor | None = None) -> Tensor:
         """The unrounded result. Without any scale, that of integer inputs is int32."""
-        k = integers.unpacked_size(x)
-        weight = integers.unpack_weight(self.weight, k)
+        k, weight = integers.unpacked_size(x), self.weight
         if x.is_floating_point():
             if (scale := self.antiquant_scale) is not None:
                 group = k // scale.shape[0] if scale.dim() == 2 else 0
@@ -125,6 +124,7 @@ class Layer(NamedTuple):
                 return sums if self.bias is None else sums + self.bias
             return integers.dequantise(sums, self.scale, token_scale, self.bias)
         assert self.scale is not None
+        weight = integers.unpack_weight(weight, k)
         if x.dtype == torch.int8:
             values = integers.mixed_product(x, weight, self.scale, self.bias, self.offset)
         else:

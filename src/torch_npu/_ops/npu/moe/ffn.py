@@ -82,6 +82,7 @@ def _result_dtype(call: _Call) -> torch.dtype:
     "Tensor? antiquant_offset1=None, Tensor? antiquant_offset2=None, int? inner_precise=None, "
     "ScalarType? output_dtype=None) -> Tensor",
     A2_A3,
+    blocked_arguments=["weight1", "weight2"],
 )
 def ffn(call: _Call) -> Tensor:
     """A feed-forward block, or one for each expert's rows.

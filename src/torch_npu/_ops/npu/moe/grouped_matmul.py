@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._kernels import thin
+from torch_npu._kernels import weights
 from torch_npu._ops.define import ALL_CHIPS, Record, checks, dtype_codes, operator, wide
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.npu import row_groups, spans
@@ -152,7 +152,7 @@ def _by_rows(call: _Call, experts: _Experts, group_list: Tensor | list[int] | No
     is_plain = experts.is_stack and not experts.act_type and all(t is None for t in extras)
     if (
         is_plain
-        and (out := thin.multiply_groups(x[0], stack, row_groups.occupied(groups))) is not None
+        and (out := weights.multiply_groups(x[0], stack, row_groups.occupied(groups))) is not None
     ):
         return [out.to(experts.dtype)]
     out = x[0].new_zeros(sizes[0], _one_width(widths), dtype=experts.dtype)
@@ -196,7 +196,7 @@ def _by_k(x: list[Tensor], experts: _Experts, group_list: Tensor | None, kind: i
         return list(map(Layer.apply, layers, x[0].split(sizes, 1)))
     if len(layers) > 1 or group_list is None:
         checks.refuse("group_type 2 with a single result needs a single weight and a group_list.")
-    return [_products_by_k(x[0], layers[0].weight, group_list, kind)]
+    return [_products_by_k(x[0], weights.unpack(layers[0].weight), group_list, kind)]
 
 
 def _schema(overload: str, group_list: str, tail: str) -> str:
@@ -219,6 +219,7 @@ def _schema(overload: str, group_list: str, tail: str) -> str:
         "int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None",
     ),
     ALL_CHIPS,
+    blocked_arguments=["weight"],
     form=Refuses(
         reserved=_RESERVED, overrides="x_dtype weight_dtype scale_dtype per_token_scale_dtype"
     ),
@@ -312,6 +313,7 @@ def check_tuning(tuning_config: list[int] | None) -> None:
 @operator(
     _schema(".List", "int[]", "ScalarType? output_dtype=None"),
     ALL_CHIPS,
+    blocked_arguments=["weight"],
     form=Refuses(reserved=_RESERVED),
 )
 def grouped_matmul_with_list(call: _Call) -> list[Tensor]:

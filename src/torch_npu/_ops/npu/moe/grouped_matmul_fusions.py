@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._formats import Format, storage
+from torch_npu._kernels import weights
 from torch_npu._ops.define import A2_A3, checks, dtype_codes, operator
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.npu import row_groups
@@ -17,9 +18,10 @@ from torch_npu._ops.npu.quant.matmul import limit_nz
 
 
 def _products(
-    x: Tensor, stack: Layer, token_scale: Tensor | None, group_list: Tensor, kind: int, **names: str
-) -> tuple[Tensor, Tensor]:
-    """The unrounded products, and each row's expert."""
+    x: Tensor, stack: Layer, token_scale: Tensor | None, group_list: Tensor, kind: int,
+    blocks: Tensor | None = None, **names: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The unrounded products, and each row's expert. `blocks` may hold the weights' values."""
     checks.require_rank("x", x, 2)
     checks.require(not x.is_floating_point(), f"x has dtype {x.dtype}, but it must hold integers.")
     checks.require_choice("group_list_type", kind, (0, 1))
@@ -30,7 +32,11 @@ def _products(
     groups = row_groups.spans("group_list", group_list, kind, experts, x.shape[0])
     for index, rows in row_groups.occupied(groups):
         scales = None if token_scale is None else token_scale[rows]
-        out[rows] = stack.expert(index).apply(x[rows], scales)
+        layer = stack.expert(index)
+        if blocks is not None:
+            matrix = weights.unpack(blocks[index]).permute(1, 2, 0, 3).reshape(layer.weight.shape)
+            layer = layer._replace(weight=matrix)
+        out[rows] = layer.apply(x[rows], scales)
     return out, row_groups.owners("group_list", group_list, kind, x.shape[0])
 
 
@@ -49,14 +55,6 @@ def _without_view(weight: Tensor) -> Tensor:
     return weight
 
 
-def _matrices(weight: Tensor) -> Tensor:
-    """A 5-D weight is in NZ order whatever its format says: the caller did the blocking."""
-    if weight.dim() != 5:
-        return weight
-    checks.require_shape("weight", weight, (None, None, None, 16, 32 // weight.itemsize))
-    return weight.permute(0, 2, 3, 1, 4).reshape(_unblocked_shape(weight))
-
-
 def _swiglu_quant(
     x: Tensor,
     stack: Layer,
@@ -71,8 +69,14 @@ def _swiglu_quant(
     if stack.weight.dtype == torch.int8:
         checks.require(stack.bias is None, f"{names['bias']} is only for int4 weights.")
         checks.limit_dtype(checks.FLOATS, weight_scale=stack.scale)
-    stack = stack._replace(weight=_matrices(stack.weight))
-    values, owners = _products(x, stack, x_scale, group_list, kind, scale="weight_scale", **names)
+    blocks = stack.weight if stack.weight.dim() == 5 else None
+    if (
+        blocks is not None
+    ):  # it is in NZ order whatever its format says: the caller did the blocking
+        checks.require_shape("weight", blocks, (None, None, None, 16, 32 // blocks.itemsize))
+        stack = stack._replace(weight=blocks.new_empty(()).expand(_unblocked_shape(blocks)))
+    names["scale"] = "weight_scale"
+    values, owners = _products(x, stack, x_scale, group_list, kind, blocks, **names)
     checks.require(values.shape[1] % 2 == 0, "weight needs an even number of columns.")
     values = swiglu(values, -1)
     if smooth_scale is not None:
@@ -89,6 +93,7 @@ def _swiglu_quant(
     "-> (Tensor, Tensor, Tensor)",
     A2_A3,
     check_on_npu=lambda *, weight: {"weight": _without_view(weight)},
+    blocked_arguments=["weight"],
     form=Refuses(reserved="offset"),
 )
 def grouped_matmul_swiglu_quant(
@@ -138,6 +143,7 @@ def grouped_matmul_swiglu_quant(
     "int? weight_scale_dtype=None, int? x_scale_dtype=None) -> (Tensor, Tensor)",
     A2_A3,
     check_on_npu=lambda *, weight: {"weight": [_without_view(each) for each in weight]},
+    blocked_arguments=["weight"],
     form=Refuses(
         reserved="bias", overrides="x_dtype weight_dtype weight_scale_dtype x_scale_dtype"
     ),
@@ -211,6 +217,7 @@ def grouped_matmul_swiglu_quant_v2(
     "int? w_dtype=None, int? scale_dtype=None, int? pertoken_scale_dtype=None) -> Tensor",
     A2_A3,
     check_on_npu=lambda *, w: limit_nz("an int8 w", w) if w.dtype == torch.int8 else None,
+    blocked_arguments=["w"],
     form=Refuses(overrides="x_dtype w_dtype scale_dtype pertoken_scale_dtype"),
     missing=MISSING,
 )

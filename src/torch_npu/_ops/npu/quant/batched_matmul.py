@@ -169,6 +169,7 @@ def batch_gather_matmul_(
     "Tensor? bias=None, int antiquant_group_size=0, int inner_precise=0, int? weight_dtype=None) "
     "-> Tensor",
     ALL_CHIPS,
+    blocked_arguments=["weight"],
 )
 def weight_quant_batchmatmul(
     x: Tensor,
@@ -235,8 +236,7 @@ def weight_quant_batchmatmul(
     checks.limit_dtype([torch.int32 if is_packed else x.dtype], antiquant_offset=offset)
     limit_float_bias(x, bias=bias)
 
-    matrix = integers.unpack_weight(weight, k)
-    values = integers.antiquantised_product(x, matrix, scale, offset, group_size, bias)
+    values = integers.antiquantised_product(x, weight, scale, offset, group_size, bias)
     if quant_scale is None:
         checks.require(quant_offset is None, "quant_offset needs quant_scale.")
         return values.to(x.dtype)

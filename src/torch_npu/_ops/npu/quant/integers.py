@@ -4,8 +4,9 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from torch_npu._kernels import routines, thin
+from torch_npu._kernels import routines, weights
 from torch_npu._kernels.calls import Call
 from torch_npu._kernels.processor import processor
 from torch_npu._ops.define import checks, wide, wide_dtype
@@ -111,6 +112,7 @@ def weight_columns(name: str, weight: Tensor, k: int) -> int:
 
 def unpack_weight(weight: Tensor, k: int) -> Tensor:
     """The (k, n) matrix of a weight that `weight_columns` has accepted."""
+    weight = weights.unpack(weight)
     return unpack_int4(weight) if weight.shape[-2] == k else unpack_int4(weight.mT).mT
 
 
@@ -148,8 +150,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     Without VNNI, PyTorch's integer product is far slower than its float32 one.
     """
     if not checks.has_values(x):
-        return (x.float() @ weight.float()).int()
-    if _suits_int8_product(x, weight):
+        return (x.float() @ weights.unpack(weight).float()).int()
+    if (sums := weights.multiply_exactly(x, weight)) is not None:
+        return sums
+    if _suits_int8_product(x, weights.unpack(weight)):
         return torch._int_mm(x.contiguous(), weight)
     pieces = zip(x.split(_EXACT_TERMS, -1), weight.split(_EXACT_TERMS, -2), strict=True)
     return functools.reduce(Tensor.add_, ((a.float() @ b.float()).int() for a, b in pieces))
@@ -169,19 +173,28 @@ def _suits_int8_product(x: Tensor, weight: Tensor) -> bool:
 
 def float_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Unrounded `x @ weight + bias`."""
-    found = thin.multiply(x, weight)
-    return affine(wide(x) @ weight.to(wide_dtype(x)) if found is None else found, None, bias)
+    if (found := weights.multiply(x, weight)) is None:
+        found = wide(x) @ weights.unpack(weight).to(wide_dtype(x))
+    return affine(found, None, bias)
 
 
 def antiquantised_product(
-    x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None, group: int, bias: Tensor | None
+    x: Tensor, packed: Tensor, scale: Tensor, offset: Tensor | None, group: int, bias: Tensor | None
 ) -> Tensor:
-    """`float_product` with `antiquantise(weight, ...)`. A column's scale can follow the sum."""
-    if group or (sums := thin.multiply(x, weight)) is None:
-        return float_product(x, antiquantise(weight, scale, offset, group), bias)
+    """`float_product` with `antiquantise(unpack_weight(packed), ...)`."""
+    k, scales = x.shape[-1], scale_values(scale)
+    if 0 < group < k:
+        sums = weights.multiply_scaled(x, packed, scales, group)
+    elif (sums := weights.multiply(x, packed)) is not None:  # a column's scale can follow the sum
+        sums *= scales
+    if sums is None:
+        return float_product(x, antiquantise(unpack_weight(packed, k), scale, offset, group), bias)
     if offset is not None:
-        sums += wide(x).sum(-1, keepdim=True) * offset
-    return affine(sums.mul_(scale_values(scale)), None, bias)
+        totals = (
+            functional.pad(wide(x), (0, -k % (group or k))).unflatten(1, (-1, group or k)).sum(2)
+        )
+        sums += totals @ torch.atleast_2d(offset * scales)
+    return affine(sums, None, bias)
 
 
 def dequantise(

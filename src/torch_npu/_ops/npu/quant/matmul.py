@@ -35,7 +35,7 @@ def limit_float_bias(x: Tensor, **biases: Tensor | None) -> None:
 
 
 def _operands(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
-    """Both matrices, unpacked."""
+    """Both matrices in int8, for `integers.product`."""
     for name, matrix in (("x1", x1), ("x2", x2)):
         dtype_codes.decode(f"the dtype of {name}", matrix.dtype, OPERANDS)
         checks.require_rank(name, matrix, *range(2, 7))
@@ -48,7 +48,7 @@ def _operands(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
         all(a == b or a == 1 or b == 1 for a, b in batches),
         f"x1 and x2 have shapes {tuple(x1.shape)} and {tuple(x2.shape)}, which do not broadcast.",
     )
-    return integers.unpack_int4(x1), integers.unpack_weight(x2, k)
+    return integers.unpack_int4(x1), x2 if x2.itemsize == 1 else integers.unpack_weight(x2, k)
 
 
 def _sums(a: Tensor, b: Tensor, bias: Tensor | None, **scales: Tensor | None) -> Tensor:
@@ -128,6 +128,7 @@ def _product_by_groups(call: _Matmul, a: Tensor, b: Tensor) -> Tensor:
     "int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
     ALL_CHIPS,
     form=Refuses(overrides="x1_dtype x2_dtype pertoken_scale_dtype scale_dtype y_scale"),
+    blocked_arguments=["x2"],
     missing="scales for 128 by 128 blocks",
 )
 def quant_matmul(call: _Matmul) -> Tensor:
@@ -198,6 +199,7 @@ def quant_matmul(call: _Matmul) -> Tensor:
     "Tensor? bias=None, str? approximate='gelu_erf') -> Tensor",
     A2_A3,
     check_on_npu=lambda *, x2: limit_base_or_nz("x2", x2),
+    blocked_arguments=["x2"],
 )
 def quant_matmul_gelu(
     x1: Tensor,
