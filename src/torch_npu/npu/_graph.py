@@ -14,6 +14,7 @@ import torch
 
 from torch_npu._chips import rules
 from torch_npu._core import native
+from torch_npu._ops import library
 from torch_npu.npu import _waiting, streams  # noqa: F401  (it tells the core how to wait)
 from torch_npu.npu._devices import synchronize
 from torch_npu.npu._graph_handlers import HANDLERS, HandledCalls
@@ -22,11 +23,16 @@ from torch_npu.npu._super_kernels import check_options
 Pool = tuple[int, int]
 
 _ERROR_MODES = ("global", "thread_local", "relaxed")
-_UPDATABLE = (
-    "npu::npu_fused_infer_attention_score",
-    "npu::npu_fused_infer_attention_score_v2",
-    "atb::_npu_paged_attention",
-    "atb::npu_multi_head_latent_attention",
+# An overload whose schema hides its writes, as some `.out` do, is recorded as its twin.
+_UPDATABLE = tuple(
+    f"{recorded}::{name}"
+    for namespace, name in (
+        ("npu", "npu_fused_infer_attention_score"),
+        ("npu", "npu_fused_infer_attention_score_v2"),
+        ("atb", "_npu_paged_attention"),
+        ("atb", "npu_multi_head_latent_attention"),
+    )
+    for recorded in (namespace, library.twins.ns)
 )
 _pool_ids = itertools.count(1)
 _pools: weakref.WeakValueDictionary[Pool, native.GraphPool] = weakref.WeakValueDictionary()

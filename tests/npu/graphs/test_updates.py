@@ -227,6 +227,25 @@ def test_update_changes_the_lengths_of_an_automatic_capture(order):
         graph.update([{"actual_seq_lengths_kv": "long"}])
 
 
+@pytest.mark.parametrize(
+    ("suffix", "heads", "scale", "lengths"),
+    [
+        ("", "num_heads", "scale", "actual_seq_lengths_kv"),
+        ("_v2", "num_query_heads", "softmax_scale", "actual_seq_kvlen"),
+    ],
+)
+def test_update_reaches_the_out_forms(suffix, heads, scale, lengths):
+    """As SGLang captures them, with no keys."""
+    q, k, v = tensors()
+    out = [torch.empty_like(q), q.new_empty(1)]
+    options = {heads: HEADS, scale: SIZE**-0.5, lengths: [0], "input_layout": "BNSD", "out": out}
+    attention = getattr(torch_npu, f"npu_fused_infer_attention_score{suffix}").out
+    graph, _ = capture(lambda: attention(q, k, v, **options), auto_dispatch_capture=True)
+    graph.update([{lengths: [5]}])
+    graph.replay()
+    assert_close(out[0].cpu(), reference(q, k, v, 5), terms=SIZE)
+
+
 def test_update_takes_the_value_of_a_host_tensor():
     q, k, v = tensors()
     caches = [x.transpose(1, 2).contiguous() for x in (k, v)]
