@@ -79,6 +79,20 @@ def test_a_cache_is_judged_by_the_rows_that_are_picked():
     assert_clean(program, 5)
 
 
+def test_trials_make_no_copy_of_a_large_cache(monkeypatch):
+    def program():
+        cache, rows = torch.zeros(1 << 17, 1024, device="npu"), torch.tensor([2]).npu()
+        cache.index_copy_(0, rows, empty(1, 1024))
+        cache[2] = 1
+        picked = cache.index_select(0, empty(1, dtype=torch.int64).remainder(2) + 1)
+        picked.cpu()
+
+    copied, clone = [], torch.Tensor.clone
+    monkeypatch.setattr(torch.Tensor, "clone", lambda x: copied.append(x.nbytes) or clone(x))
+    assert [finding.kind for finding in findings_of(program)] == ["uninitialised"]
+    assert 0 < max(copied) < 1 << 20
+
+
 def test_multiplying_by_zero_does_not_clear_a_nan():
     def program():
         (empty(3) * 0).cpu()  # here

@@ -11,7 +11,14 @@ from torch.utils import _pytree as pytree
 
 from torch_npu._core import native
 from torch_npu.emulator.check._operators import Operator, on_npu, tensors_in
-from torch_npu.emulator.check._shadows import Shadow, chosen, on_host, view, without_repeats
+from torch_npu.emulator.check._shadows import (
+    LARGEST_FOLLOWED,
+    Shadow,
+    chosen,
+    on_host,
+    view,
+    without_repeats,
+)
 
 Outputs = list[Any]  # on the host: the arguments that a call may change, and then its results
 Garbage = Callable[[Shadow, Tensor], Tensor]  # gives the values of a spoilt tensor
@@ -26,8 +33,8 @@ class Trial(NamedTuple):
 
 
 def run(op: Operator, values: list[Any], spoilt: Spoilt) -> Trial | None:
-    """None if the call cannot be repeated."""
-    if not op.can_repeat(values):
+    """None if the call cannot be repeated, or if it writes to a large tensor."""
+    if not op.can_repeat(values) or any(map(_is_large, op.changeable(values))):
         return None
     for runner in (_on_the_host, _in_place):
         if (usual := _attempt(runner, op, values, spoilt, _as_seen)) is not None:
@@ -40,6 +47,11 @@ def run(op: Operator, values: list[Any], spoilt: Spoilt) -> Trial | None:
     if decides and runner is _on_the_host and op.is_aten and not op.sizes_follow_integers:
         others += (_attempt(runner, op, values, spoilt, _probe(*line)) for line in _PROBES)
     return Trial(usual, [other for other in others if other and len(other) == len(usual)])
+
+
+def _is_large(tensor: Tensor) -> bool:
+    """Such as a server's cache, of which a copy may be more than the host holds."""
+    return without_repeats(tensor).nbytes > LARGEST_FOLLOWED
 
 
 def _as_seen(shadow: Shadow, tensor: Tensor) -> Tensor:
@@ -103,8 +115,9 @@ def _on_the_host(op: Operator, values: list[Any], spoilt: Spoilt, garbage: Garba
             return torch.device("cpu")
         if not isinstance(value, Tensor):
             return value
-        shadow = spoilt.get(id(value))
-        return (garbage(shadow, value) if shadow else on_host(value)).clone()
+        if shadow := spoilt.get(id(value)):
+            return garbage(shadow, value).clone()
+        return on_host(value) if _is_large(value) else on_host(value).clone()
 
     return _call(op, op.fused.run if op.fused else op.overload, pytree.tree_map(stand_in, values))
 
