@@ -10,7 +10,8 @@ from torch_npu._chips import rules
 from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu.npu import _originals
-from torch_npu.npu._devices import Device, existing_index
+from torch_npu.npu._devices import Device, existing_index, synchronize
+from torch_npu.npu._graph import is_current_stream_capturing
 from torch_npu.npu._memory import configuration
 from torch_npu.npu._memory.pinned import (
     host_empty_cache,
@@ -124,8 +125,14 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Give unused segments back to the devices, and cached blocks back to the host."""
+    """Give unused segments back to the devices, and cached blocks back to the host.
+
+    It first waits for each device in use, as the vendor's allocator does, except in a capture.
+    """
     if is_initialized():
+        for index in () if is_current_stream_capturing() else range(device_count()):
+            if memory_reserved(index):
+                synchronize(index)
         native.empty_cache()
 
 

@@ -31,6 +31,7 @@ def read_on_the_side(order):
         lambda side: torch.npu.current_stream().synchronize(),
         lambda side: torch.npu.synchronize(),
         lambda side: torch.accelerator.synchronize(),
+        lambda side: torch.npu.empty_cache(),
         lambda side: rand(1).item(),
         lambda side: rand(1).cpu(),
         wait_through_a_third,
