@@ -94,4 +94,5 @@ $(READY): pyproject.toml constraints.txt
 
 include integrations/frameworks.mk
 include integrations/vllm.mk
+include integrations/sglang.mk
 include integrations/fit.mk

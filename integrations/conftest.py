@@ -5,7 +5,7 @@ import json
 import numpy
 import pytest
 
-pytest.register_assert_rewrite("integrations.jobs")
+pytest.register_assert_rewrite("integrations.jobs", "integrations.serving")
 
 FACTS = [
     ("What colour is the sky?", "It is blue.", "Green, mostly."),

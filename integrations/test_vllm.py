@@ -1,24 +1,26 @@
 """vLLM with vllm-ascend, as published, against transformers in float32 on the CPU."""
 
-import contextlib
 import json
-import math
 import re
 import sys
-import threading
-from pathlib import Path
+from importlib.metadata import version
 
-import psutil
 import pytest
 
 from integrations.jobs import PROGRAMS, run
+from integrations.serving import (
+    SMOL,
+    TIE,
+    TOKENS,
+    assert_same_tokens,
+    load,
+    nucleus,
+    small_host,  # noqa: F401
+)
 
-MODELS = Path(sys.prefix, "models")  # `make vllm` puts them there
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-HOST_GIB = 8
-TOKENS = 12
-TIE = 0.02  # of logits, whose steps in float16 are 0.016 from 16 on
+OLDER = version("vllm-ascend") == "0.23.0"
+SLEEP_LEVELS = [1] if OLDER else [1, 2]  # the older worker has no `reload_weights`
 # vllm-ascend serves these only in bfloat16, whose steps are eight times as long. W8A8 also rounds
 # its activations to eight bits, which the reference does not.
 BFLOAT16_TIES = {"deepseek": 8 * TIE, "w8a8": 16 * TIE}
@@ -60,33 +62,6 @@ CASES = [
 ]
 
 
-def load(name):
-    """A model's folder, and transformers' results."""
-    return MODELS / name, json.loads((MODELS / name / "references.json").read_text())
-
-
-@pytest.fixture(autouse=True)
-def small_host():
-    """The card has its default size. A job is ended if its processes outgrow a small host."""
-    peak, done = 0, threading.Event()
-
-    def watch():
-        nonlocal peak
-        while not done.wait(0.5):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                job = psutil.Process().children(recursive=True)
-                peak = max(peak, sum(process.memory_info().rss for process in job) / 2**30)
-                for process in job if peak > HOST_GIB else ():
-                    process.kill()
-
-    (watcher := threading.Thread(target=watch)).start()
-    yield
-    done.set()
-    watcher.join()
-    print(f"resident at the peak: {peak:.2f} GiB")
-    assert peak <= HOST_GIB
-
-
 def serve(folder, model, requests, options, succeeds=True):
     """Run the requests in turn, under `check`."""
     (folder / "requests.json").write_text(json.dumps(requests))
@@ -107,36 +82,11 @@ def gibibytes(pattern, job):
     return float(re.search(pattern.replace("#", r"([\d.]+) GiB"), job.output)[1])
 
 
-def assert_same_tokens(results, references, tie=TIE):
-    """After a tie the two go different ways, so the comparison ends there."""
-    for result, reference in zip(results, references, strict=True):
-        steps = zip(result["tokens"], reference["tokens"], reference["scores"], strict=True)
-        for step, (ours, theirs, scores) in enumerate(steps):
-            if ours != theirs:
-                gap = dict(scores)[theirs] - dict(scores).get(ours, -math.inf)
-                print(f"token {step} is {ours}, not {theirs}, at a gap of {gap:.4f}")
-                assert gap <= tie
-                break
-        else:
-            print(f"all {step + 1} tokens are equal")
-
-
-def nucleus(scores, tie, top_k, top_p):
-    """The tokens that sampling may give. An error of `tie` moves the edge by `tie / 4`."""
-    weights = {token: math.exp(score) for token, score in scores[:top_k]}
-    total, before, allowed = sum(weights.values()), 0.0, set()
-    for token, weight in weights.items():
-        if before < top_p + tie / 4:
-            allowed.add(token)
-        before += weight / total
-    return allowed
-
-
 @pytest.mark.parametrize(("name", "modes"), CASES, ids=lambda part: part.split("/")[-1])
 def test_generation(tmp_path, name, modes):
     model, expected = load(name)
     prompts, greedy = expected["prompts"], {"temperature": 0, "max_tokens": TOKENS}
-    sampling = {"top_k": 6, "top_p": 0.7}
+    sampling, admitted = nucleus(expected["greedy"][0]["scores"][0])
     requests = [
         {"prompts": prompts, "sampling": greedy},
         {"prompts": prompts, "sampling": greedy | {"repetition_penalty": 1.5}},
@@ -144,7 +94,7 @@ def test_generation(tmp_path, name, modes):
     ]
     options = {key: value for mode in modes.split("+") for key, value in MODES[mode].items()}
     if "sleep" in modes:
-        requests.append(requests[0] | {"sleep": 1})
+        requests += [requests[0] | {"sleep": level} for level in SLEEP_LEVELS]
     if name == SMOL and "parallel" in modes:
         options["tensor_parallel_size"] = 3  # it has nine heads
     tie = BFLOAT16_TIES.get(name, TIE)
@@ -160,11 +110,12 @@ def test_generation(tmp_path, name, modes):
     assert_same_tokens(penalised, expected["penalised"], tie)
     assert (plain[-1]["cached"], penalised[-1]["cached"]) == (0, 128)
     drawn = {result["tokens"][0] for result in sampled}
-    assert len(drawn) > 1 and drawn <= nucleus(expected["greedy"][0]["scores"][0], tie, **sampling)
+    assert len(drawn) > 1 and drawn <= admitted
     assert gibibytes("Available KV cache memory: #", job) > 50
     if "sleep" in modes:
-        assert gibibytes(r"Sleep mode \(level=1\) freed #", job) > 50
-        assert woken == [plain]
+        for level, results in zip(SLEEP_LEVELS, woken, strict=True):
+            assert gibibytes(rf"Sleep mode \(level={level}\) freed #", job) > 50
+            assert results == plain
 
 
 def test_check_finds_a_head_size_that_the_chip_refuses(tmp_path):

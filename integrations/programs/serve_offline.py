@@ -12,7 +12,10 @@ if __name__ == "__main__":
     for request in json.loads(Path("requests.json").read_text()):
         if "sleep" in request:
             llm.sleep(level=request["sleep"])
-            llm.wake_up()
+            llm.wake_up(tags=["weights"])
+            if request["sleep"] == 2:  # which discards them
+                llm.collective_rpc("reload_weights")
+            llm.wake_up(tags=["kv_cache"])
         prompts = [{"prompt_token_ids": prompt} for prompt in request["prompts"]]
         sampling = SamplingParams(**request["sampling"], ignore_eos=True, detokenize=False)
         results = llm.generate(prompts, sampling, use_tqdm=False)

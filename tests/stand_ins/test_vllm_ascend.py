@@ -132,6 +132,42 @@ def test_grouped_matmul_swiglu_quant():
         ops.grouped_matmul_swiglu_quant_weight_nz(*arguments, swiglu_limit=7.0)
 
 
+def test_the_rows_of_a_ranks_tokens():
+    def reference(tokens, *bounds):
+        table = [10, 11, 12, None, None, 20, 21]
+        rows = [table.index(token) if token in table else 0 for token in tokens.tolist()]
+        return torch.tensor(rows), torch.tensor([token not in table for token in tokens.tolist()])
+
+    check(ops.get_masked_input_and_mask, reference, torch.arange(24), 10, 13, 2, 20, 22)
+
+
+@pytest.mark.parametrize(("norm_type", "renorm"), [(0, 0), (0, 1), (1, 1)])
+def test_moe_gating_top_k(norm_type, renorm):
+    def reference(x, bias_opt, **options):
+        scores = x.sigmoid() if norm_type else x.softmax(1)
+        groups = (scores + bias_opt).view(5, 2, 4)
+        best = groups.topk(2).values.sum(2).argmax(1)
+        chosen = groups[range(5), best].topk(3).indices + 4 * best[:, None]
+        weights = scores.gather(1, chosen)
+        return 2.5 * weights / (weights.sum(1, keepdim=True) if renorm else 1), chosen.int(), ...
+
+    check(
+        ops.moe_gating_top_k, reference, torch.randn(5, 8), k=3, k_group=1, group_count=2,
+        group_select_mode=1, renorm=renorm, norm_type=norm_type, out_flag=False,
+        routed_scaling_factor=2.5, eps=1e-20, bias_opt=torch.randn(8), terms=8,
+    )  # fmt: skip
+
+
+def test_moe_init_routing():
+    x, experts = torch.randn(3, 16).half(), torch.tensor([[3, 1], [0, 2], [1, 2]]).int()
+    rows, places, counts, _ = ops.npu_moe_init_routing_custom(
+        x.npu(), experts.npu(), active_num=6, expert_num=4, expert_tokens_num_type=1,
+        expert_tokens_num_flag=True, active_expert_range=[1, 3],
+    )  # fmt: skip
+    assert torch.equal(rows[:4].cpu(), x[[0, 2, 1, 2]])
+    assert places.tolist() == [-1, 0, -1, 2, 1, 3] and counts.tolist() == [2, 2]
+
+
 def test_registering_host_memory():
     tensor = torch.frombuffer(mmap.mmap(-1, 8192), dtype=torch.uint8)
     ops.register_pinned_host_mmap(tensor)

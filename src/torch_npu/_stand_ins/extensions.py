@@ -27,12 +27,14 @@ class _Substitute(NamedTuple):
 
 
 _substitutes = {
+    "sgl_kernel_npu": _Substitute("torch_npu._stand_ins.sgl_kernel_npu", beside="sglang"),
     "vllm_ascend.vllm_ascend_C": _Substitute("torch_npu._stand_ins.vllm_ascend"),
     # Other libraries take a `fla_npu` that imports as a promise of all its kernels.
     "fla_npu": _Substitute(None, beside="vllm_ascend"),
     "fla_npu.ops": _Substitute(None),
     "fla_npu.ops.ascendc": _Substitute("torch_npu._stand_ins.fla_npu"),
 }
+_offered: dict[str, dict[str, Any]] = {}  # by module
 _used: set[str] = set()
 on_first_use: Callable[[], object] | None = None  # a running check
 
@@ -53,6 +55,18 @@ def module(name: str, source: str) -> None:
     if name == source:
         raise ValueError(f"{name} cannot stand in for itself.")
     _substitutes[name] = _Substitute(source)
+
+
+def offer(name: str, value: object) -> None:
+    """Add a name to a package that has a stand-in, with the modules on the way to it.
+
+    A user's own stand-in for such a module adds to what is offered here.
+    """
+    parent, _, last = name.rpartition(".")
+    _offered.setdefault(parent, {})[last] = value
+    while "." in parent:
+        _substitutes.setdefault(parent, _Substitute(None))
+        parent = parent.rpartition(".")[0]
 
 
 def operator(
@@ -188,16 +202,17 @@ class _Loader(NamedTuple):
         if self.real and _loads(self.real):
             return
         sys.modules[name], made.__path__ = made, []
-        if self.source is None:
-            return
-        source = importlib.import_module(self.source)
-        names = getattr(source, "__all__", [n for n in vars(source) if not n.startswith("__")])
 
         def missing(attribute: str) -> NoReturn:
             raise AttributeError(_lacks(f"{name}.{attribute}", "module"))
 
-        vars(made).update({n: getattr(source, n) for n in names}, __getattr__=missing)
-        _note(name)
+        vars(made).update(_offered.get(name, {}))
+        if self.source is not None:
+            source = importlib.import_module(self.source)
+            names = getattr(source, "__all__", [n for n in vars(source) if not n.startswith("__")])
+            vars(made).update({n: getattr(source, n) for n in names})
+            _note(name)
+        vars(made).update(__getattr__=missing)
 
 
 def _loads(spec: ModuleSpec) -> bool:

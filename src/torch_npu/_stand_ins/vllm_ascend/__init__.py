@@ -5,7 +5,14 @@ the schemas' argument names are the callers' keywords, or else our own, and the 
 dtypes and sizes are not known.
 """
 
-from torch_npu._stand_ins.vllm_ascend import experts, host, lora, norms  # noqa: F401
+from torch_npu._stand_ins.vllm_ascend import (  # noqa: F401
+    embedding,
+    experts,
+    host,
+    lora,
+    norms,
+    routing,
+)
 from torch_npu._stand_ins.vllm_ascend.sleep import (
     init_module,
     python_create_and_map,
