@@ -26,11 +26,14 @@ def launcher(
     """
 
     def make_plan(
-        device: torch.device, arguments: list[Any], blocking: native.Blocking | None
-    ) -> Plan | None:
+        device: torch.device, arguments: list[Any], blocking: native.Blocking | None,
+        wants_contiguous: bool,
+    ) -> Plan | None:  # fmt: skip
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             if not blocking or reads_blocks:
-                plan = Plan(device, len(arguments), blocking=blocking)
+                plan = Plan(
+                    device, len(arguments), blocking=blocking, wants_contiguous=wants_contiguous
+                )
             elif on_blocks and all(arguments[slot].is_contiguous() for slot in blocking.slots):
                 plan = BlockedPlan(device, len(arguments), blocking)
             else:

@@ -74,6 +74,7 @@ class Plan:
     results: list[int] = dataclasses.field(default_factory=list)
     complaints: list[str] = dataclasses.field(default_factory=list)
     blocking: Any = None  # for a planner that reads private formats itself: which, and their layout
+    wants_contiguous: bool = False  # as on the chip: any other result is copied afterwards
 
     def _add(self, buffer: Buffer) -> Operand:
         self.buffers.append(buffer)

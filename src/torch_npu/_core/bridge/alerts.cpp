@@ -11,7 +11,8 @@ namespace {
 auto& alerts = *new std::unordered_map<std::string, Alert>;
 auto& inspector = *new std::function<void(const c10::OperatorHandle&, at::ArrayRef<c10::IValue>)>;
 
-// Subclasses and transforms' wrappers make further calls on the tensors inside them.
+}  // namespace
+
 bool is_ordinary(const at::Tensor& tensor) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers(
@@ -19,8 +20,6 @@ bool is_ordinary(const at::Tensor& tensor) {
   return !tensor.key_set().has_any(kWrappers) && !is_compound(tensor) && !tensor.is_quantized() &&
          tensor.has_storage() && !tensor.is_meta();
 }
-
-}  // namespace
 
 bool names_dtype(const c10::Argument& argument) {
   auto type = argument.real_type();
@@ -71,6 +70,7 @@ void Alert::restride(Stack& stack, size_t first) const {
 Alert& alert_for(const std::string& overload) { return alerts[overload]; }
 
 void clear_alerts() {
+  ++rules_version;
   for (auto& [name, alert] : alerts) alert = {};
 }
 

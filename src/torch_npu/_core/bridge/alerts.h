@@ -2,6 +2,7 @@
 // Python. _ops/aten/alerts.py sets the alerts, and inspects the calls.
 #pragma once
 
+#include <atomic>
 #include <bitset>
 
 #include "bridge/dispatch.h"
@@ -35,6 +36,10 @@ void set_inspector(std::function<void(const c10::OperatorHandle&, at::ArrayRef<c
 // Set while a traced graph runs, since its views were chosen for PyTorch's strides.
 inline thread_local bool keeps_strides = false;
 
+inline std::atomic<int64_t> rules_version{0};  // `clear_alerts` moves it on
+
+// Subclasses and transforms' wrappers make further calls on the tensors inside them.
+bool is_ordinary(const at::Tensor& tensor);
 bool names_dtype(const c10::Argument& argument);
 
 }  // namespace npu

@@ -202,7 +202,8 @@ class Crossing {
     auto plan = plan_on_blocks();
     ran_on_blocks_ = bool(plan);
     if (!plan && route_.python_on_npu && private_input_.defined()) return false;
-    if (!plan) plan = route_.launcher->plan(planned_arguments(), device_);
+    const bool wants_contiguous = route_.alert && route_.alert->makes_contiguous();
+    if (!plan) plan = route_.launcher->plan(planned_arguments(), device_, nullptr, wants_contiguous);
     if (!plan) return false;
     const bool unpacks = private_input_.defined() && !ran_on_blocks_;
     for (size_t i = 0; i < count_; ++i) {

@@ -16,15 +16,45 @@ constexpr size_t kTallies = 2048;
 constexpr int64_t kElementsInACall = 1 << 13;  // so many cost about as much as a call itself
 constexpr int64_t kSmallestPlannedCopy = 1 << 14;  // below this, planning costs more than it saves
 
-using Words = c10::SmallVector<int64_t, 64>;
-
 c10::IValue wrapped_number(const at::Tensor& tensor) {
   if (tensor.scalar_type() == at::kDouble) return *tensor.const_data_ptr<double>();
   if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
   return tensor.item();
 }
 
-// Appends all that a planner may look at. False for a value that no kernel takes.
+bool is_transpose_of(const Layout& layout, const at::Tensor& view) {
+  const auto& sizes = layout.sizes;
+  return sizes.size() == 2 && view.itemsize() == size_t(layout.itemsize) &&
+         view.sizes() == at::IntArrayRef{sizes[1], sizes[0]} && view.strides() == at::IntArrayRef{1, sizes[1]};
+}
+
+template <class... Arguments>
+void call_driver(void* function, Arguments... arguments) {
+  int status = reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+  TORCH_CHECK(status == 0, "An npu kernel failed to launch: CUDA driver error ", status);
+}
+
+void launch_on_cuda(const Plan::Launch& launch, Words& words, c10::DeviceIndex device) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  static void *const get_context = dlsym(driver, "cuCtxGetCurrent"),
+              *const launch_kernel = dlsym(driver, "cuLaunchKernel");
+  const auto* guard = c10::impl::getDeviceGuardImpl(engine.type);
+  auto stream = engine.stream(current_stream(device));
+  void* context = nullptr;
+  call_driver(get_context, &context);
+  if (!context) guard->synchronizeDevice(stream.device_index());  // binds a new thread to the card
+  c10::SmallVector<void*, 64> parameters;
+  for (auto& word : words) parameters.push_back(&word);
+  call_driver(launch_kernel, launch.function, unsigned(launch.tasks), 1u, 1u,
+              unsigned(launch.threads), 1u, 1u, 0u, versions::native_handle(stream),
+              parameters.data(), static_cast<void**>(nullptr));
+}
+
+std::shared_ptr<Launcher>& copy_launcher = *new std::shared_ptr<Launcher>;
+thread_local bool suspended_here = false;
+
+}  // namespace
+
 bool describe(const c10::IValue& value, Words& words) {
   if (value.isTensor() && value.toTensor().defined()) {
     const auto& tensor = value.toTensor();
@@ -63,39 +93,6 @@ bool describe(const c10::IValue& value, Words& words) {
   return true;
 }
 
-bool is_transpose_of(const Layout& layout, const at::Tensor& view) {
-  const auto& sizes = layout.sizes;
-  return sizes.size() == 2 && view.itemsize() == size_t(layout.itemsize) &&
-         view.sizes() == at::IntArrayRef{sizes[1], sizes[0]} && view.strides() == at::IntArrayRef{1, sizes[1]};
-}
-
-template <class... Arguments>
-void call_driver(void* function, Arguments... arguments) {
-  int status = reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
-  TORCH_CHECK(status == 0, "An npu kernel failed to launch: CUDA driver error ", status);
-}
-
-void launch_on_cuda(const Plan::Launch& launch, Words& words, c10::DeviceIndex device) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  static void *const get_context = dlsym(driver, "cuCtxGetCurrent"),
-              *const launch_kernel = dlsym(driver, "cuLaunchKernel");
-  const auto* guard = c10::impl::getDeviceGuardImpl(engine.type);
-  auto stream = engine.stream(current_stream(device));
-  void* context = nullptr;
-  call_driver(get_context, &context);
-  if (!context) guard->synchronizeDevice(stream.device_index());  // binds a new thread to the card
-  c10::SmallVector<void*, 64> parameters;
-  for (auto& word : words) parameters.push_back(&word);
-  call_driver(launch_kernel, launch.function, unsigned(launch.tasks), 1u, 1u,
-              unsigned(launch.threads), 1u, 1u, 0u, versions::native_handle(stream),
-              parameters.data(), static_cast<void**>(nullptr));
-}
-
-std::shared_ptr<Launcher>& copy_launcher = *new std::shared_ptr<Launcher>;
-thread_local bool suspended_here = false;
-
-}  // namespace
-
 void launch_on_cpu(const Plan::Launch& launch, const int64_t* words) {
   struct Job {
     void (*kernel)(const int64_t* words, int64_t first_task, int64_t end_task);
@@ -127,8 +124,9 @@ std::optional<Blocking> Blocking::of(at::ArrayRef<c10::IValue> arguments, bool i
 }
 
 std::shared_ptr<const Plan> Launcher::plan(at::ArrayRef<c10::IValue> arguments,
-                                           c10::DeviceIndex device, const Blocking* blocking) {
-  Words words{engine.device(device).index()};
+                                           c10::DeviceIndex device, const Blocking* blocking,
+                                           bool wants_contiguous) {
+  Words words{engine.device(device).index(), wants_contiguous};
   if (blocking) {  // the arguments give the layout's sizes and itemsize
     const auto& [layout, slots, inherited] = *blocking;
     words.append({'P', layout->format, layout->block, inherited, std::ssize(slots)});
@@ -143,7 +141,7 @@ std::shared_ptr<const Plan> Launcher::plan(at::ArrayRef<c10::IValue> arguments,
     if (auto found = plans_.find(key); found != plans_.end()) return found->second;
     if (patience_ && !is_frequent(Hash()(key), arguments)) return nullptr;
   }
-  auto plan = planner_(arguments, engine.device(device), blocking);  // takes the GIL, so no lock
+  auto plan = planner_(arguments, engine.device(device), blocking, wants_contiguous);  // takes the GIL
   std::lock_guard lock(mutex_);
   if (plans_.size() >= kMostPlans) plans_.clear();
   return plans_[std::string(key)] = std::move(plan);

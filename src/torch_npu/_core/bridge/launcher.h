@@ -30,6 +30,10 @@ struct Plan {
   std::shared_ptr<const Layout> layout;  // of the blocked buffers
 };
 
+using Words = c10::SmallVector<int64_t, 64>;
+// Appends all that a planner may look at. False for a value that no kernel takes.
+bool describe(const c10::IValue& value, Words& words);
+
 // A kernel throws this, before it has written anything, to leave the call to ATen or to Python.
 struct Declined {};
 
@@ -47,13 +51,13 @@ class Launcher {
  public:
   // Returns null to leave the call to ATen.
   using Planner =
-      std::function<std::shared_ptr<Plan>(at::ArrayRef<c10::IValue>, c10::Device, const Blocking*)>;
+      std::function<std::shared_ptr<Plan>(at::ArrayRef<c10::IValue>, c10::Device, const Blocking*, bool)>;
 
   // A kind of call is planned only once it has come `patience` times. Large calls count for more.
   Launcher(Planner planner, int64_t patience) : planner_(std::move(planner)), patience_(patience) {}
 
   std::shared_ptr<const Plan> plan(at::ArrayRef<c10::IValue> arguments, c10::DeviceIndex device,
-                                   const Blocking* blocking = nullptr);
+                                   const Blocking* blocking = nullptr, bool wants_contiguous = false);
   // New results are npu tensors. Arguments may be aliases, or npu tensors in a base format or in
   // the plan's layout.
   c10::SmallVector<at::Tensor, 2> run(const Plan& plan, at::ArrayRef<c10::IValue> arguments,

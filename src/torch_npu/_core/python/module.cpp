@@ -68,11 +68,11 @@ std::shared_ptr<Plan> read_plan(py::handle source) {
 
 std::shared_ptr<Launcher> make_launcher(py::function function, int64_t patience) {
   return std::make_shared<Launcher>(
-      [planner = keep(function)](auto arguments, c10::Device device, const Blocking* blocking) {
+      [planner = keep(function)](auto arguments, c10::Device device, const Blocking* blocking, bool contiguous) {
         py::gil_scoped_acquire gil;
         py::list values;
         for (const auto& argument : arguments) values.append(to_python(argument));
-        auto plan = read_plan(planner(device, values, blocking ? py::cast(*blocking) : py::none()));
+        auto plan = read_plan(planner(device, values, blocking ? py::cast(*blocking) : py::none(), contiguous));
         if (plan && blocking) plan->layout = blocking->layout;
         return plan;
       },
@@ -240,6 +240,10 @@ void bind_operators(py::module_& m) {
     return py::make_tuple(reinterpret_cast<uintptr_t>(blocks), std::const_pointer_cast<Layout>(layout));
   });
   m.def("unpack_blocks", &Aliases::unpack, py::call_guard<py::gil_scoped_release>());
+  m.def("front_attention", [](const std::string& key, const std::string& python_key) {
+    front_attention(c10::parseDispatchKey(key), c10::parseDispatchKey(python_key));
+  });
+  m.def("repeat_attention", &repeat_attention);
   m.def("suspend_kernels", &suspend_kernels);
   m.def("set_copy_launcher", &set_copy_launcher);
   m.def("set_cast_launcher", &set_cast_launcher);

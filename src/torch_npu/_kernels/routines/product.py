@@ -10,7 +10,7 @@ import torch
 
 from torch_npu._kernels.routines import LANES, Factor, Product, Tile, tiles
 from torch_npu._kernels.routines.code import CACHE_LINE, VECTOR, Code, Int
-from torch_npu._kernels.routines.tiles import RUN, Grid, Lines
+from torch_npu._kernels.routines.tiles import RUN, Grid, Lines, Rows
 
 _BLOCKS_AHEAD = 3  # the last blocks of rows share out the fetching of the right factor's next block
 
@@ -34,6 +34,7 @@ class _Product:
     ) -> None:  # fmt: skip
         self.code, self.left, self.right, self.dtype, self.tile = code, left, right, dtype, tile
         self.words: Any = code.words(Product)
+        self.is_left_in_place = left.dtype == torch.float32 and left.dense_in_depth
         rows, stage, self.panels, wishes = spaces
         self.rows = Grid(rows, *((pitch, 4) if left.dense_in_depth else (4, tile.block_rows * 4)))
         self.stage, self.wishes = (
@@ -66,7 +67,9 @@ class _Product:
         right = self.right_block(code.choose(is_last, beside, column), deeper)
         parts = code.least((bottom - top + size - 1) // size, _BLOCKS_AHEAD)
         with code.pieces(top, bottom, size) as (row, height):
-            self.pack_left(self.left_block(row, bottom, level))
+            lines = self.left_block(row, bottom, level)
+            if not self.is_left_in_place:
+                self.pack_left(lines)
             with self.wishes.anew():
                 self.wish_for_result(row, height, column, level)
                 wraps = row + size >= bottom
@@ -79,7 +82,11 @@ class _Product:
                 code.pieces(0, height, self.tile.rows) as (y, rows),
                 code.pieces(0, self.breadth(column), self.tile.columns) as (x, columns),
             ):
-                factors = self.rows.moved(y), self.panel(x // LANES)
+                left: Grid | Rows = self.rows.moved(y)
+                if self.is_left_in_place:  # past the last row, that one repeats
+                    places = (y + code.least(i, rows - 1) for i in range(self.tile.rows))
+                    left = Rows([lines.start_of(code, place) for place in places])
+                factors = left, self.panel(x // LANES)
                 self.run_tile(factors, (row + y, column + x), (rows, columns), level)
 
     def is_last(self, level: Int) -> Any:
@@ -142,7 +149,11 @@ class _Product:
             self.wishes.add(tiles.plain(corner, dtype, line, count, self.breadth(column)))
 
     def run_tile(
-        self, factors: tuple[Grid, Grid], corner: tuple[Int, Int], size: tuple[Int, Int], level: Int
+        self,
+        factors: tuple[Grid | Rows, Grid],
+        corner: tuple[Int, Int],
+        size: tuple[Int, Int],
+        level: Int,
     ) -> None:
         code, tile, (rows, columns) = self.code, self.tile, size
         is_whole = (rows * columns).equals(tile.rows * tile.columns)

@@ -1,7 +1,7 @@
 """What products and attention are made of: float32 copies in the cache, and tiles of sums."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,6 +60,15 @@ class Grid(NamedTuple):
     @property
     def transposed(self) -> "Grid":
         return Grid(self.start, self.across, self.down)
+
+
+class Rows(NamedTuple):
+    """A few float32 rows that may lie anywhere."""
+
+    starts: Sequence[Int]
+
+    def at(self, row: int, column: Int | int = 0) -> Int:
+        return self.starts[row] + column * 4
 
 
 def each_run(code: Code, length: Int, body: Callable[[Int, Int | None], None]) -> None:
@@ -161,7 +170,7 @@ class Wishes:
 
 
 def multiply(
-    code: Code, left: Grid, right: Grid, depth: Int, shape: tuple[int, int],
+    code: Code, left: Grid | Rows, right: Grid, depth: Int, shape: tuple[int, int],
     wishes: Wishes | None = None,
 ) -> Sums:  # fmt: skip
     """The first `shape` rows and vectors of `left @ right`. `right` must be dense across."""
@@ -172,11 +181,11 @@ def multiply(
             first = code.int(index)
             if wanted is not None and steps > 1:
                 code.prefetch(code.integer(wanted + first * (8 // _STEPS)))
-            factors, terms = left.moved(0, first), right.moved(first)
+            terms = right.moved(first)
             for step in range(steps):
                 line = [code.read(terms.at(step, i * LANES), VECTOR) for i in range(shape[1])]
                 for row, totals in enumerate(sums):
-                    factor = code.spread(code.read(factors.at(row, step), F32))
+                    factor = code.spread(code.read(left.at(row, first + step), F32))
                     for total, term in zip(totals, line, strict=True):
                         code.add_product(total, factor, term)
     return [[code.b.load(total) for total in totals] for totals in sums]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_npu._chips import rules
 from torch_npu._chips.catalogue import A2_A3
 from torch_npu._chips.quirks import Quirk
+from torch_npu._chips.settings import settings
 from torch_npu._core import native
 from torch_npu._ops.aten.faults import is_compatible
 from torch_npu._ops.aten.kernels import aten_operator
@@ -15,7 +16,9 @@ from torch_npu._ops.define import checks
 from torch_npu._ops.library import AUTOGRAD_KEY, DEVICE_KEY, aten, never_traced
 
 _NAME = "scaled_dot_product_attention"
+_PYTHON_KEY = "PrivateUse3"  # otherwise unused
 _MOST_HEADS = 2048
+_ANY_WIDTH = 256  # heads up to this size are fused, whichever kernels are chosen
 _FEWEST_REPORTED_SCORES = 1 << 20  # below this, the two paths cost much the same
 
 
@@ -31,7 +34,8 @@ def _attention(
     if mask is not None and mask.dtype not in (torch.bool, query.dtype):
         problem = f"attn_mask has dtype {mask.dtype}, but the query has {query.dtype}."
         rules.breaks("attention-mask-dtype", problem)
-    if mask is not None and is_causal:
+    if has_broken_rule := mask is not None and is_causal:
+        assert mask is not None
         problem = "The attn_mask should be none when is_causal is true."
         rules.breaks("attention-mask-and-causal", problem)
         mask, is_causal = _with_causal(mask, query.shape[-2], key.shape[-2]), False
@@ -45,6 +49,9 @@ def _attention(
             *arguments, scale=scale, enable_gqa=enable_gqa
         )[0]
     enable_gqa = enable_gqa or (not obstacle and bool(query.shape[1] != key.shape[1]))
+    is_clean = not (obstacle or has_broken_rule) and max(x.shape[-1] for x in tensors) <= _ANY_WIDTH
+    if is_clean and settings().chip.family in A2_A3:
+        native.repeat_attention(enable_gqa)
     outer = native.stand_in_for_kernel(True)
     try:
         result = _pytorchs(*tensors, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
@@ -76,7 +83,7 @@ def _obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
         return "the tensors do not have four dimensions"
     if query.dtype == torch.float32 and any(width % 4 for width in widths):
         return "a float32 head's size is no multiple of 4"
-    if widths[0] > 512 or (is_compatible() and max(widths) > 256):
+    if widths[0] > 512 or (is_compatible() and max(widths) > _ANY_WIDTH):
         return "the heads are too wide"
     heads, key_heads = query.shape[1], key.shape[1]
     if not 0 < key_heads <= heads <= _MOST_HEADS or heads % key_heads:
@@ -94,5 +101,6 @@ never_traced(_attention)
 
 
 def register() -> None:
+    aten.impl(_NAME, _attention, _PYTHON_KEY)
     for key in (AUTOGRAD_KEY, DEVICE_KEY):
-        aten.impl(_NAME, _attention, key)
+        native.front_attention(key, _PYTHON_KEY)

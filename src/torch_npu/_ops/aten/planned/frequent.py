@@ -59,6 +59,8 @@ def _result(
         model = function(*examples)
     except (RuntimeError, IndexError):  # the call itself will raise it
         return None
+    if plan.wants_contiguous and model.dim() and model.stride(-1) == 1:
+        model = model.contiguous()
     return plan.empty_strided(model.shape, model.stride(), model.dtype)
 
 
