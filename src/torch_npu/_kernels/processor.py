@@ -21,7 +21,7 @@ class Processor(NamedTuple):
     runs_tiles: bool = True  # it has at least the registers that our product is written for
     is_tuned: bool = True  # it was measured beside ATen's float32 product on such a processor
     shifts_float32: bool = False  # `ShiftedImages` is ahead of oneDNN even with nothing to widen
-    tile: Tile = Tile(6, 1, 48, 384, 128)
+    tile: Tile = Tile(6, 1, 48, 512, 128)
     thin_tile: tuple[int, int] = (3, 2)  # the same for few rows, by rows and columns
     thin_rows: int = 12  # with more rows, it pays to widen the weight once, into panels
     has_int8: bool = False  # ATen's int8 product is exact, and faster than its float32 one

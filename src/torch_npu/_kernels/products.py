@@ -8,7 +8,7 @@ import torch
 
 from torch_npu._kernels.calls import Call, Strided
 from torch_npu._kernels.processor import processor
-from torch_npu._kernels.routines import LANES, Address, Factor, Product, Routine, ThinProduct
+from torch_npu._kernels.routines import LANES, Address, Factor, Product, Routine, ThinProduct, Tile
 
 SMALLEST_WEIGHT = 1 << 14  # elements
 _WORK_FOR_A_THREAD, _THIN_WORK_FOR_A_THREAD = 1 << 19, 1 << 17  # multiplications
@@ -63,9 +63,17 @@ def _evenly(size: int, most: int, unit: int) -> int:
     return -(-size // (-(-size // most) * unit)) * unit
 
 
-def needs_sums(depth: int, dtype: torch.dtype) -> bool:
+def _tile(left: Matrix) -> Tile:
+    """A tile reads no more of a left factor's rows than it uses, so those can be twice as deep."""
+    tile = processor().tile
+    if not left.kind.dense_in_depth:
+        return tile
+    return tile._replace(block_columns=tile.block_columns // 2, block_depth=2 * tile.block_depth)
+
+
+def needs_sums(left: Matrix, dtype: torch.dtype) -> bool:
     """Whether a result of this dtype needs float32 space of its own for partial sums."""
-    return dtype != torch.float32 and depth > processor().tile.block_depth
+    return dtype != torch.float32 and left.depth > _tile(left).block_depth
 
 
 def product(
@@ -76,7 +84,7 @@ def product(
     sums: Address = 0,
     bias: Address = 0,
 ) -> Call:
-    (rows, columns, depth), tile = (left.across, right.across, left.depth), processor().tile
+    (rows, columns, depth), tile = (left.across, right.across, left.depth), _tile(left)
     block = LANES * (right.kind.runs or 1)
     words = Product(
         left.start, right.start, out, out if dtype == torch.float32 else sums, bias, rows, columns,

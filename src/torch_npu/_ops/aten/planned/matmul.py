@@ -42,7 +42,7 @@ def multiply(
     assert a and b
     shape = a.across, b.across
     out = out or plan.empty(shape, torch.float32)
-    sums = plan.empty(shape, torch.float32) if products.needs_sums(a.depth, out.dtype) else 0
+    sums = plan.empty(shape, torch.float32) if products.needs_sums(a, out.dtype) else 0
     plan.call(products.product(a, b, out, out.dtype, sums, bias or 0))
     return out
 
