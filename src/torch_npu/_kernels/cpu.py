@@ -10,7 +10,7 @@ import torch
 
 from torch_npu._build.cache import cached, cannot_load
 from torch_npu._build.compiler import NoCompiler, find_compiler, run_compiler
-from torch_npu._kernels.geometry import Nest
+from torch_npu._kernels.geometry import Nest, Operand
 from torch_npu._kernels.processor import processor
 from torch_npu._kernels.spec import Kind, Role, Routine, Schedule, Spec, Step
 from torch_npu._kernels.tracing import Graph
@@ -73,7 +73,8 @@ def schedule(graph: Graph, nest: Nest, copies: int) -> Schedule:
         tasks = min(tasks, copies)
     share = -(-nest.elements // (tasks * granule)) * granule
     tasks = -(-nest.elements // share)
-    return Schedule(_lanes(graph, nest), share, tasks, min(threads, tasks), _streams(nest))
+    lanes = _lanes(graph, nest)
+    return Schedule(lanes, share, tasks, min(threads, tasks), _streams(nest, lanes))
 
 
 def _lanes(graph: Graph, nest: Nest) -> int:
@@ -85,23 +86,25 @@ def _lanes(graph: Graph, nest: Nest) -> int:
     return 8 if gathers else 64 if len(graph.nodes) > _LONG_FORMULA else 32
 
 
-def _streams(nest: Nest) -> bool:
+def _streams(nest: Nest, lanes: int) -> bool:
     """Writing around the cache saves reading the old contents, but needs aligned vectors."""
     loops = [*nest.outer, *([nest.depth] if nest.depth else [])]
     outputs = [(i, o) for i, o in enumerate(nest.operands) if o.role == Role.OUTPUT]
     if nest.kind == Kind.ROWS:
         outputs = [(i, o) for i, o in outputs if nest.inner.strides[i]]
-    return (
-        bool(outputs)
-        and (not loops or nest.inner.size % 16 == 0)
-        and all(
-            output.fresh
-            and output.dtype.itemsize >= 2
-            and _work(nest) * output.dtype.itemsize >= _SMALLEST_STREAMED
-            and nest.inner.step(i) == Step.UNIT
-            and all(n % 16 == 0 for n in (output.offset, *(loop.strides[i] for loop in loops)))
-            for i, output in outputs
-        )
+
+    def is_aligned(index: int, output: Operand) -> bool:
+        unit = 32 if lanes >= 32 and output.dtype.itemsize == 2 else 16  # elements
+        steps = [n for loop in loops for n in (loop.strides[index], nest.inner.size)]
+        return all(n % unit == 0 for n in (output.offset, *steps))
+
+    return bool(outputs) and all(
+        output.fresh
+        and output.dtype.itemsize >= 2
+        and _work(nest) * output.dtype.itemsize >= _SMALLEST_STREAMED
+        and nest.inner.step(i) == Step.UNIT
+        and is_aligned(i, output)
+        for i, output in outputs
     )
 
 

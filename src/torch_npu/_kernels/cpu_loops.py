@@ -11,6 +11,7 @@ from torch_npu._kernels.spec import Kind, Port, Role, Spec, Step, Words
 
 CACHE_LINE = 64  # bytes
 _SUM_LANES = 8
+_BYTES_AHEAD = 2048
 
 
 class CpuLowering(Lowering, CpuEmitter):
@@ -72,6 +73,21 @@ class CpuLowering(Lowering, CpuEmitter):
         for index, partial in self.row_sums.items():
             self.accumulate(index, addresses[index], self.fold(b.load(partial), 1))
 
+    def load_inputs(self, addresses: Sequence[ir.Value], lanes: int) -> dict[int, ir.Value]:
+        """The processor's own prefetcher stops at each page, and lags behind a long formula."""
+        b, spec, depth = self.b, self.spec, self.spec.rank + 1
+        for index in (
+            self.outputs(Role.INPUT) if (spec.kind, lanes) == (Kind.MAP, spec.lanes) else ()
+        ):
+            port, ahead = spec.ports[index], I64(_BYTES_AHEAD)
+            if spec.deep:
+                ahead = b.mul(self.words.sizes[depth], self.words.strides[index][depth])
+            for offset in range(
+                0, lanes * port.dtype.itemsize * (port.step == Step.UNIT), CACHE_LINE
+            ):
+                self.prefetch(b.add(b.add(addresses[index], ahead), I64(offset)))
+        return super().load_inputs(addresses, lanes)
+
     def prefetch(self, address: ir.Value) -> None:
         """Fetch a line into the cache. An address outside any buffer does no harm."""
         read, keep, data = I32(0), I32(3), I32(1)
@@ -100,7 +116,7 @@ class CpuLowering(Lowering, CpuEmitter):
 
     def alignment(self, port: Port, lanes: int) -> int:
         if self.streams(port, lanes):
-            return min(32, lanes * port.dtype.itemsize)
+            return min(CACHE_LINE, lanes * port.dtype.itemsize)
         return port.dtype.itemsize
 
     def nans_have_low_bits(self) -> bool:
