@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo test lint bench sanitize test-torch test-cuda wheel
+.PHONY: demo test lint bench sanitize test-neon test-torch test-cuda wheel
 
 demo: $(VENV)/minimal
 	$(BIN)/python examples/demo.py
@@ -29,12 +29,18 @@ sanitize: $(READY)
 	CXX="g++ -fsanitize=address -fno-omit-frame-pointer" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest -q tests/core/test_bridge.py tests/formats tests/kernels/test_blocks.py \
+		tests/kernels/test_weights.py tests/ops/aten/planned/test_frequent.py \
 		tests/ops/aten/planned/test_families.py tests/ops/aten/test_layouts.py \
 		tests/npu/test_streams.py tests/npu/test_threads.py tests/core/test_host_memory.py \
 		tests/triton_backend/test_rules.py tests/triton_backend/test_language.py \
 		tests/ops/aten/test_interchange.py $(addprefix tests/npu/graphs/,test_capture.py \
 		test_pools.py test_updates.py test_random_programs.py::test_eager_and_captured_runs) \
 		$(addprefix tests/distributed/,test_graphs.py test_interrupts.py test_memory_users.py)
+
+# Our kernels as they are compiled for Arm, in an emulator. `make test` has a quick part of this.
+test-neon: $(READY)
+	_NPU_EMULATOR_PROCESSOR=neon OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p neon -k "not lesser" \
+		tests/kernels tests/ops/aten/planned tests/ops/npu/layers --ignore tests/kernels/test_compiler.py
 
 # make test-torch VERSION=2.10.0 runs the suite on another torch. FROM=pip takes it from pip.
 FROM ?= conda-forge

@@ -14,7 +14,9 @@ from torch_npu._ops.npu.attention import core
 from torch_npu.emulator.testing import assert_close
 
 pytestmark = cpu_engine_only
-needs_tiles = pytest.mark.skipif(not processor().runs_tiles, reason="it needs AVX2 or AVX-512")
+needs_tiles = pytest.mark.skipif(
+    not processor().runs_tiles, reason="it needs AVX2, AVX-512 or NEON"
+)
 HALF, BRAIN = torch.float16, torch.bfloat16
 FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 flash, flash_backward = (getattr(torch.ops.aten, FLASH + end) for end in ("", "_backward"))

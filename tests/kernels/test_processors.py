@@ -1,6 +1,7 @@
 """What depends on the processor is as accurate on each kind that this machine can act as."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from launches import cpu_engine_only
 from ops.harness import leaves
 from torch_npu._kernels.processor import KINDS, VARIABLE, processor
 from torch_npu.emulator.testing import assert_matches_cpu
 
 aten = torch.ops.aten
+ROUTINES = "routines", "attention", "weights"
 # A kind, what the machine needs for it, and the settings that hold ATen and oneDNN to it.
 LESSER = {
     "x86-64": ("sse2", "default", "SSE41"),
@@ -58,23 +61,26 @@ def test_our_own_kernels():
     assert_matches_cpu(F.prelu, *leaves((2, 5, 300), (5,)), terms=600)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def run_as(kind, *options, **variables):
+    files = __file__, *(Path(__file__).with_name(f"test_{name}.py") for name in ROUTINES)
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not lesser and not drawn"]
+    variables = os.environ | variables | {VARIABLE: kind}
+    run = subprocess.run([*command, *options], env=variables, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+@pytest.mark.parametrize("kind", LESSER)
 def test_all_that_holds_on_a_lesser_processor(kind):
     feature, capability, instructions = LESSER[kind]
     if feature not in Path("/proc/cpuinfo").read_text().split():
         pytest.skip(f"this machine cannot run {kind} code")
-    variables = {
-        VARIABLE: kind,
-        "ATEN_CPU_CAPABILITY": capability,
-        "ONEDNN_MAX_CPU_ISA": instructions,
-    }
-    files = (
-        __file__,
-        *(Path(__file__).with_name(f"test_{n}.py") for n in ("routines", "attention", "weights")),
-    )
-    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not lesser and not drawn"]
-    run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
+    run_as(kind, ATEN_CPU_CAPABILITY=capability, ONEDNN_MAX_CPU_ISA=instructions)
+
+
+@cpu_engine_only
+def test_all_that_holds_on_a_lesser_processor_holds_on_arm():
+    assert re.search(r"^[1-9]\d* NEON kernels ran [1-9]", run_as("neon", "-p", "neon"), re.M)
 
 
 def test_the_named_kind_is_the_one_in_use():

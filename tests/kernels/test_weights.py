@@ -15,7 +15,9 @@ from torch_npu._ops.npu.quant.integers import pack_int4
 from torch_npu.emulator.testing import assert_close
 
 pytestmark = cpu_engine_only
-needs_tiles = pytest.mark.skipif(not processor().runs_tiles, reason="it needs AVX2 or AVX-512")
+needs_tiles = pytest.mark.skipif(
+    not processor().runs_tiles, reason="it needs AVX2, AVX-512 or NEON"
+)
 BRAIN, ND, NZ = torch.bfloat16, 2, 29
 STORAGES = list(itertools.product([False, True], [ND, NZ]))
 

@@ -5,6 +5,7 @@ A test makes the machine act as a lesser one by naming it in `VARIABLE`, before 
 
 import functools
 import os
+import platform
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ KINDS = {
         "skylake-avx512", shifts_float32=True, tile=Tile(6, 4, 48, 768, 128), thin_tile=(4, 6),
         thin_rows=32,
     ),
+    "neon": Processor("tsv110", is_tuned=False, thin_tile=(2, 2)),
 }  # fmt: skip
 
 
@@ -42,9 +44,9 @@ def processor() -> Processor:
     if kind := os.environ.get(VARIABLE):
         return KINDS[kind]
     capability = torch.backends.cpu.get_cpu_capability()
-    return KINDS["avx512" if capability == "AVX512" else "avx2"]._replace(
+    kind = {"AVX512": "avx512", "AVX2": "avx2"}.get(capability, "x86-64")
+    return KINDS["neon" if platform.machine() == "aarch64" else kind]._replace(
         target=None,
         has_bfloat16=_versions.processor_has_bfloat16() and torch.backends.mkldnn.is_available(),
-        runs_tiles=capability in ("AVX2", "AVX512"),
         has_int8=capability == "AVX512" and _versions.processor_has_vnni(),
     )

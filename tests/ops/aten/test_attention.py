@@ -102,3 +102,18 @@ def test_an_encoder_with_a_padding_mask_takes_its_nested_path():
         expected = encoder.double()(x.double(), src_key_padding_mask=padding)
         actual = encoder.float().npu()(x.npu(), src_key_padding_mask=padding.npu())
     assert_close(actual, expected, terms=16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_repeated_call_gives_what_the_first_gave(dtype):
+    """Python judges only the first. The vendor needs no `enable_gqa`."""
+    q, k = torch.randn(2, 5, 4, 8).to(dtype).transpose(1, 2), torch.randn(2, 2, 7, 8).to(dtype)
+    expected = F.scaled_dot_product_attention(q.double(), *[k.double()] * 2, enable_gqa=True)
+    given = q.npu().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_(), k.npu(), k.npu()
+    first, second = (F.scaled_dot_product_attention(*given) for _ in range(2))
+    assert_close(second, expected, terms=8)
+    assert torch.equal(first, second) and second.is_contiguous()
+    assert torch.equal(*(torch.autograd.grad(y, given[0], first)[0] for y in (first, second)))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="attn_mask should be none"):
+            F.scaled_dot_product_attention(*given, torch.ones(5, 7).bool().npu(), is_causal=True)
