@@ -34,7 +34,7 @@ from benchmarks import (  # noqa: E402
     overhead,
     triton_kernels,
 )
-from benchmarks.timing import ENGINE, Row  # noqa: E402
+from benchmarks.timing import ENGINE, Row, processor_name  # noqa: E402
 
 SECTIONS: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
     "cpu": {
@@ -89,7 +89,8 @@ def main() -> None:
     torch._functorch.config.donated_buffer = False  # a compiled backward is run many times
     torch.manual_seed(0)
 
-    table = [("section", "case", "contender", "seconds")]
+    print(processor_name())
+    table = [("section", "case", "contender", "seconds"), ("processor", processor_name(), "", "")]
     for name in args.sections or sections:
         print(name, flush=True)
         for case, seconds in report(sections[name]()):

@@ -20,18 +20,19 @@ _BARS = {
     "fused operators": ("fused", ""),
     "Llama step, float32": ("training", "llama step float32"),
     "ResNet-18 step, float32": ("training", "resnet18 step float32"),
-    "decoding, bfloat16": ("decoding", ""),
+    "decoding, batch 1": ("decoding", "llama 135M batch 1 "),
+    "decoding, batch 16": ("decoding", "llama 135M batch 16 "),
+    "the calls of language models": ("model-calls", ""),
     "operators on 4x4 tensors": ("overhead", ""),
 }
 _PEERS = {"aten": ("against eager PyTorch", "#1f6feb"), "inductor": ("against Inductor", "#9ec5fe")}
 
 
-def _ratios(table: Path) -> dict[tuple[str, str], float]:
+def _ratios(rows: list[dict[str, str]]) -> dict[tuple[str, str], float]:
     """The geometric mean for each bar and peer."""
     times: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    with table.open(newline="") as file:
-        for row in csv.DictReader(file):
-            times[row["section"], row["case"]][row["contender"]] = float(row["seconds"])
+    for row in (row for row in rows if row["seconds"]):
+        times[row["section"], row["case"]][row["contender"]] = float(row["seconds"])
     ratios = defaultdict(list)
     for label, (wanted, start) in _BARS.items():
         for (section, case), seconds in times.items():
@@ -42,10 +43,14 @@ def _ratios(table: Path) -> dict[tuple[str, str], float]:
 
 
 def draw(table: Path, picture: Path) -> None:
-    ratios, figure = _ratios(table), Figure(figsize=(8, 4.6), layout="constrained")
+    with table.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    ratios, figure = _ratios(rows), Figure(figsize=(8, 4.6), layout="constrained")
     if not ratios:
         raise SystemExit(f"{table} has none of the sections that the chart shows.")
     axes = figure.subplots()
+    processors = (row["case"] for row in rows if row["section"] == "processor")
+    figure.suptitle(next(processors, ""), size=9, parse_math=False)
     for shift, (peer, (legend, colour)) in zip((-0.2, 0.2), _PEERS.items(), strict=True):
         bars = {
             place + shift * ((label, "inductor") in ratios): ratios[label, peer]

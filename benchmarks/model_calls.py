@@ -59,11 +59,12 @@ def prefill() -> Contest:
     return lambda: ours()[0], peers(plain, q)
 
 
-def experts(count: int = 32) -> Contest:
+def experts(count: int = 32, acl_format: int = 2) -> Contest:
     x, weights = torch.randn(256, 1024).to(BRAIN), (torch.randn(count, 1024, 768) / 32).to(BRAIN)
     ends = (torch.arange(1, count + 1) * 8).clamp(max=256)
+    stored = torch_npu.npu_format_cast(weights.npu(), acl_format)
     ours = functools.partial(
-        torch_npu.npu_grouped_matmul, [x.npu()], [weights.npu()], group_list=ends.npu(),
+        torch_npu.npu_grouped_matmul, [x.npu()], [stored], group_list=ends.npu(),
         split_item=3, group_type=0,
     )  # fmt: skip
 
@@ -150,13 +151,29 @@ def run() -> Iterator[Row]:
         yield Row(case, {"npu": seconds.pop("npu"), "cpu": min(seconds.values())})
 
 
+def part_used(call: Callable[[Tensor, Tensor, Tensor], object], columns: int) -> Run:
+    table, values = (torch.ones(64, n, dtype=BRAIN, device="npu") for n in (columns, 64))
+    return functools.partial(call, table, torch.arange(64, device="npu"), values)
+
+
+PARTS: dict[str, Callable[[Tensor, Tensor, Tensor], object]] = {
+    "scatter_add_": lambda x, i, values: x.scatter_add_(1, i[:, None], values),
+    "index_put_": lambda x, i, values: x.index_put_((i, i), values[0], accumulate=True),
+    "index_add_ of columns": lambda x, i, values: x.index_add_(1, i, values),
+    "nll_loss": lambda x, i, values: functional.nll_loss(x, i),
+}
+
+
 def untouched() -> Iterator[Row]:
     """The same work in a tensor of ten times the size. A ratio of 1 means that the rest is free."""
-    for make, size in (
-        (paged_decoding, 128),
-        (experts, 32),
-        (cache_write, 256),
-        (one_row_added, 8192),
-    ):
-        contenders = {"npu": make(10 * size)[0], "a tenth of the size": make(size)[0]}
-        yield Row(make.__name__.replace("_", " "), best_times(contenders, calls=3))
+    cases: dict[str, tuple[Callable[[int], Run], int]] = {
+        "paged decoding": (lambda size: paged_decoding(size)[0], 128),
+        "experts": (lambda size: experts(size)[0], 32),
+        "experts in FRACTAL_NZ": (lambda size: experts(size, FRACTAL_NZ)[0], 32),
+        "cache write": (lambda size: cache_write(size)[0], 256),
+        "one row added": (lambda size: one_row_added(size)[0], 8192),
+    }
+    cases |= {name: (functools.partial(part_used, call), 32003) for name, call in PARTS.items()}
+    for name, (make, size) in cases.items():
+        contenders = {"npu": make(10 * size), "a tenth of the size": make(size)}
+        yield Row(name, best_times(contenders, calls=3))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import platform
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -79,3 +80,13 @@ def megabytes(field: str) -> float:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def processor_name() -> str:
+    """With the threads and the instructions in use. A virtual machine may hide the model's name."""
+    info = Path("/proc/cpuinfo").read_text()
+    fields = dict(re.findall(r"^(model name|cpu family|model|CPU part)\s*: (.*)", info, re.M))
+    name = fields.pop("model name", platform.machine())
+    numbers = ", ".join(map(" ".join, fields.items()))
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({numbers}), {torch.get_num_threads()} threads, {instructions}"

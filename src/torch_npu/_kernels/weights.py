@@ -68,8 +68,10 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor | None:
     if x.dtype not in FLOATS or not (matrix := _matrix(x, weight)):
         return None
     out, left = x.new_empty(len(x), matrix.across, dtype=torch.float32), _wide(x)
-    if len(x) <= MOST_THIN_ROWS and matrix.suits_thin:
+    if len(x) <= processor().thin_rows and matrix.suits_thin:
         call = products.thin_product(left, matrix, out, len(x))
+    elif weight.dtype == torch.float32 and not processor().is_tuned:
+        return None
     else:
         rows = Matrix.of(Strided(left, left.dtype, tuple(left.shape), (matrix.depth, 1)), 1)
         assert rows
@@ -91,10 +93,9 @@ def multiply_scaled(x: Tensor, weight: Tensor, scales: Tensor, group: int) -> Te
 
 def multiply_exactly(x: Tensor, weight: Tensor) -> Tensor | None:
     """`x @ weight` in int32, for a few rows of values of int8's size."""
-    matrix = _matrix(x, weight) if weight.dtype == torch.int8 else None
+    most = _ROWS_BESIDE_VNNI if processor().has_int8 else processor().thin_rows
+    matrix = _matrix(x, weight) if x.shape[0] <= most and weight.dtype == torch.int8 else None
     if not (matrix and matrix.suits_thin) or matrix.depth > _EXACT_DEPTH:
-        return None
-    if len(x) > (_ROWS_BESIDE_VNNI if processor().has_int8 else MOST_THIN_ROWS):
         return None
     out = x.new_empty(len(x), matrix.across, dtype=torch.int32)
     return (

@@ -106,7 +106,7 @@ class _Thin:
                     code.pieces(0, steps, stretch) as (top, height),
                     code.count(top, top + height) as level,
                 ):
-                    for i in range(fetches):
+                    for i in range(0 if weight.runs else fetches):  # blocks were staged
                         stream = ahead + part.line * (i * tile[1] // fetches)
                         code.prefetch(stream + level * pace, cache_level=1)
                     offset = weight.offset(level, part.step)

@@ -156,7 +156,8 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     if _suits_int8_product(x, weights.unpack(weight)):
         return torch._int_mm(x.contiguous(), weight)
     pieces = zip(x.split(_EXACT_TERMS, -1), weight.split(_EXACT_TERMS, -2), strict=True)
-    return functools.reduce(Tensor.add_, ((a.float() @ b.float()).int() for a, b in pieces))
+    parts = (float_product(a.float(), b, None).int() for a, b in pieces)
+    return functools.reduce(Tensor.add_, parts)
 
 
 def _suits_int8_product(x: Tensor, weight: Tensor) -> bool:
