@@ -45,7 +45,8 @@ def launcher(
             except Unsuited:
                 return None
             except BuildError as error:  # as in an image with a read-only cache
-                warnings.warn(f"{error}\nPyTorch's slower kernel runs instead.", stacklevel=1)
+                if not patience:  # or else little is lost
+                    warnings.warn(f"{error}\nPyTorch's slower kernel runs instead.", stacklevel=1)
                 return None
         if results is None:
             return None
