@@ -58,14 +58,21 @@ def assert_same_tokens(results, references, tie=TIE):
             print(f"all {step + 1} tokens are equal")
 
 
-def nucleus(scores, top_k=6):
-    """Options for sampling, and exactly the tokens that they admit.
+def clear_cut(scores, top_k=6):
+    """Options for sampling whose edge needs no tolerance.
 
-    The edge needs no tolerance, as it is put where rounding is least able to move it: at the widest
-    gap between two scores, with top-p half-way through the last token inside.
+    It is put where rounding is least able to move it: at the widest gap between two scores, with
+    top-p half-way through the last token inside.
     """
-    tokens, logits = zip(*scores[:top_k], strict=True)
+    logits = [logit for _, logit in scores[:top_k]]
     size = max(range(2, top_k), key=lambda size: logits[size - 1] - logits[size])
     weights = [math.exp(logit) for logit in logits]
-    top_p = (sum(weights[:size]) - weights[size - 1] / 2) / sum(weights)
-    return {"top_k": top_k, "top_p": top_p}, set(tokens[:size])
+    return {"top_k": top_k, "top_p": (sum(weights[:size]) - weights[size - 1] / 2) / sum(weights)}
+
+
+def nucleus(scores, top_k, top_p):
+    """Exactly the tokens that sampling may give. Those with equal scores stand or fall together."""
+    least = sorted((score for _, score in scores), reverse=True)[top_k - 1]
+    weights = {token: math.exp(score) for token, score in scores if score >= least}
+    edge = top_p * sum(weights.values())
+    return {t for t, own in weights.items() if sum(w for w in weights.values() if w > own) < edge}

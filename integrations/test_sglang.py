@@ -10,6 +10,7 @@ from integrations.serving import (
     SMOL,
     TOKENS,
     assert_same_tokens,
+    clear_cut,
     load,
     nucleus,
     small_host,  # noqa: F401
@@ -53,7 +54,9 @@ def is_known_race(finding, modes):
 def test_generation(tmp_path, name, modes):
     model, expected = load(name)
     prompts, greedy = expected["prompts"], {"temperature": 0, "max_new_tokens": TOKENS}
-    sampling, admitted = nucleus(expected["greedy"][0]["scores"][0])
+    scores = expected["greedy"][0]["scores"][0]
+    sampling = clear_cut(scores)
+    admitted = nucleus(scores, **sampling)
     if "ascend-sampler" not in modes:  # the default one measures top-p before top-k
         sampling = {"top_k": len(admitted)}
     options = {key: value for mode in modes.split("+") for key, value in MODES[mode].items()}
@@ -83,3 +86,14 @@ def test_generation(tmp_path, name, modes):
     assert (first[-1]["cached"], again[-1]["cached"]) == (0, 128)
     drawn = {result["tokens"][0] for result in sampled}
     assert len(drawn) > 1 and drawn <= admitted
+
+
+def test_the_server_answers_an_openai_client(tmp_path):
+    model, expected = load(SMOL)
+    options = "--dtype float16 --context-length 256 --max-running-requests 4"
+    server = f"sglang serve --model-path {model} {options}"
+    command = f"python {PROGRAMS}/ask_server.py {model} $PORT {server}"
+    results = run("server", tmp_path, command, **VARIABLES).read("results.json")
+    print(results["chat"])
+    assert_same_tokens(results["completions"], expected["greedy"])
+    assert "Paris" in results["chat"]

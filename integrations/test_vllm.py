@@ -13,6 +13,7 @@ from integrations.serving import (
     TIE,
     TOKENS,
     assert_same_tokens,
+    clear_cut,
     load,
     nucleus,
     small_host,  # noqa: F401
@@ -36,6 +37,8 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
 # A true finding: vllm-ascend copies every request's length on a second stream, while a new
 # request's is written on the first. It ignores that entry of the copy.
 NGRAM_RACE = ("stream", "triton::_apply_write_kernel")
+# Another, in the older release: masked lanes are used as positions in a load with no mask.
+OLDER_MASKED_LANES = ("kernel-risk", "triton::split_qkv_rmsnorm_rope_kernel")
 MODES = {
     "eager": EAGER,
     "graphs": {},
@@ -60,6 +63,11 @@ CASES = [
     ("qwen3-moe", "graphs+tensor-parallel"),
     ("w8a8", "graphs"),
 ]
+if OLDER:  # it has two faults that stop a job, which the last test shows
+    CASES = [
+        (name, re.sub(r"\+ngram" if name in ("qwen3", SMOL) else r"\+(ngram|sleep)", "", modes))
+        for name, modes in CASES
+    ]
 
 
 def serve(folder, model, requests, options, succeeds=True):
@@ -86,11 +94,15 @@ def gibibytes(pattern, job):
 def test_generation(tmp_path, name, modes):
     model, expected = load(name)
     prompts, greedy = expected["prompts"], {"temperature": 0, "max_tokens": TOKENS}
-    sampling, admitted = nucleus(expected["greedy"][0]["scores"][0])
+    scores = expected["greedy"][0]["scores"][0]
+    sampling = clear_cut(scores)
+    # Eight-bit activations move the scores by more than the gaps between them, so this model's
+    # draws are held against its own scores.
+    first_token = {"max_tokens": 1, "logprobs": 8 if name == "w8a8" else None}
     requests = [
         {"prompts": prompts, "sampling": greedy},
         {"prompts": prompts, "sampling": greedy | {"repetition_penalty": 1.5}},
-        {"prompts": prompts[:1] * 24, "sampling": sampling | {"max_tokens": 1}},
+        {"prompts": prompts[:1] * 24, "sampling": sampling | first_token},
     ]
     options = {key: value for mode in modes.split("+") for key, value in MODES[mode].items()}
     if "sleep" in modes:
@@ -99,18 +111,18 @@ def test_generation(tmp_path, name, modes):
         options["tensor_parallel_size"] = 3  # it has nine heads
     tie = BFLOAT16_TIES.get(name, TIE)
     dtype = "bfloat16" if name in BFLOAT16_TIES else "float16"
-    job = serve(
-        tmp_path, model, requests, options | {"dtype": dtype}, succeeds="ngram" not in modes
-    )
+    known = [NGRAM_RACE] if "ngram" in modes else []
+    known += [OLDER_MASKED_LANES] if OLDER and name == "w8a8" else []
+    job = serve(tmp_path, model, requests, options | {"dtype": dtype}, succeeds=not known)
     (plain, penalised, sampled, *woken), report = job.read("results.json"), job.read("report.json")
     print("stand-ins:", *report["stand_ins"])
     found = [(finding["kind"], finding["op"]) for finding in report["findings"]]
-    assert found == ([NGRAM_RACE] if "ngram" in modes else [])
+    assert found == known
     assert_same_tokens(plain, expected["greedy"], tie)
     assert_same_tokens(penalised, expected["penalised"], tie)
     assert (plain[-1]["cached"], penalised[-1]["cached"]) == (0, 128)
     drawn = {result["tokens"][0] for result in sampled}
-    assert len(drawn) > 1 and drawn <= admitted
+    assert len(drawn) > 1 and drawn <= nucleus(sampled[0].get("scores", scores), **sampling)
     assert gibibytes("Available KV cache memory: #", job) > 50
     if "sleep" in modes:
         for level, results in zip(SLEEP_LEVELS, woken, strict=True):
@@ -149,8 +161,29 @@ def test_check_finds_a_fault_inside_vllm_ascend(tmp_path):
 def test_the_server_answers_an_openai_client(tmp_path):
     model, expected = load(SMOL)
     options = "--enforce-eager --dtype float16 --max-model-len 256 --max-num-seqs 4"
-    command = f"python {PROGRAMS}/ask_server.py {model} $PORT {options}"
+    command = f"python {PROGRAMS}/ask_server.py {model} $PORT vllm serve {model} {options}"
     results = run("server", tmp_path, command, **VARIABLES).read("results.json")
     print(results["chat"])
     assert_same_tokens(results["completions"], expected["greedy"])
     assert "Paris" in results["chat"]
+
+
+if OLDER:
+
+    @pytest.mark.parametrize(
+        ("mode", "op", "words"),
+        [
+            ("ngram", "triton::rejection_greedy_sample_triton", "at offset -1"),
+            # It transposes the experts' weights as it wakes, for a reload that level 1 lacks.
+            ("sleep", "npu::npu_grouped_matmul", "weight has shape"),
+        ],
+        ids=["ngram", "sleep"],
+    )
+    def test_check_finds_the_older_releases_faults(tmp_path, mode, op, words):
+        model, expected = load("qwen3-moe")
+        request = {"prompts": expected["prompts"], "sampling": {"temperature": 0}}
+        requests = [request | {"sleep": 1} if mode == "sleep" else request]
+        options = EAGER | MODES[mode] | {"dtype": "float16"}
+        report = serve(tmp_path, model, requests, options, succeeds=False).read("report.json")
+        [finding] = report["findings"]
+        assert (report["status"], finding["op"]) == ("stopped", op) and words in finding["message"]

@@ -1,4 +1,4 @@
-"""Starts `vllm serve` on loopback, and saves its answers: ask_server.py MODEL PORT OPTION..."""
+"""Starts a server on loopback, and saves its answers: ask_server.py MODEL PORT COMMAND..."""
 
 import json
 import subprocess
@@ -8,9 +8,8 @@ from pathlib import Path
 
 import openai
 
-model, port, *options = sys.argv[1:]
-vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-server = subprocess.Popen([*vllm, "serve", model, "--host", "127.0.0.1", "--port", port, *options])
+model, port, *command = sys.argv[1:]
+server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", port])
 try:
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     while True:

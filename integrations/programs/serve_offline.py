@@ -6,6 +6,15 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams
 
+
+def summary(result):
+    output = result.outputs[0]
+    found = {"tokens": output.token_ids, "cached": result.num_cached_tokens}
+    if output.logprobs:
+        found["scores"] = [(token, each.logprob) for token, each in output.logprobs[0].items()]
+    return found
+
+
 if __name__ == "__main__":
     llm = LLM(sys.argv[1], **json.loads(Path("options.json").read_text()))
     rounds = []
@@ -19,7 +28,5 @@ if __name__ == "__main__":
         prompts = [{"prompt_token_ids": prompt} for prompt in request["prompts"]]
         sampling = SamplingParams(**request["sampling"], ignore_eos=True, detokenize=False)
         results = llm.generate(prompts, sampling, use_tqdm=False)
-        rounds.append(
-            [{"tokens": r.outputs[0].token_ids, "cached": r.num_cached_tokens} for r in results]
-        )
+        rounds.append([summary(result) for result in results])
     Path("results.json").write_text(json.dumps(rounds))
