@@ -94,14 +94,16 @@ def test_int8_sums_are_exact_at_the_extremes():
 
 @pytest.mark.parametrize("by_row", [False, True])
 def test_drawn_int8_sums_are_scaled_and_rounded_once(called, by_row):
-    x, weight = (torch.randint(-128, 128, shape).char() for shape in ((70, 40), (40, 517)))
+    first, weight = (torch.randint(-128, 128, shape).char() for shape in ((70, 40), (40, 517)))
     scale, rows, bias = torch.rand(517) / 999, torch.rand(70), torch.randint(999, [517]).int()
-    found = torch_npu.npu_quant_matmul(
-        x.npu(), weight.npu(), scale.npu(), pertoken_scale=rows.npu() if by_row else None,
-        bias=bias.npu(), output_dtype=BRAIN,
-    )  # fmt: skip
-    assert_close(found, (x.double() @ weight.double() + bias) * scale * rows[:, None] ** by_row)
-    assert called == ["column_scaling"]
+    for x in first, first.flip(0):  # the second is spared the checks
+        found = torch_npu.npu_quant_matmul(
+            x.npu(), weight.npu(), scale.npu(), pertoken_scale=rows.npu() if by_row else None,
+            bias=bias.npu(), output_dtype=BRAIN,
+        )  # fmt: skip
+        exact = (x.double() @ weight.double() + bias) * scale * rows[:, None] ** by_row
+        assert_close(found, exact)
+    assert called.count("column_scaling") == 2
 
 
 def decode(q, keys, values, table, counts, lengths, kv_heads):

@@ -14,7 +14,7 @@ _DEEPEST = 4096
 # For each side, the bytes in one run of a tile. The packed side comes last, and so is walked
 # innermost: its long strides are often powers of two, which collide in the cache.
 _PACKING_RUNS = {_SOURCE: 16384, _TARGET: 256}
-_UNPACKING_RUNS = {_TARGET: 4096, _SOURCE: 16384}
+_UNPACKING_RUNS = {_TARGET: 4096, _SOURCE: 1024}
 
 
 def same(element: Value) -> Value:

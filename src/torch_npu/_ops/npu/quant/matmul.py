@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 
 from torch_npu._formats import Format, storage
-from torch_npu._ops.define import A2_A3, ALL_CHIPS, Record, checks, dtype_codes, operator, wide
+from torch_npu._ops.define import (
+    A2_A3,
+    ALL_CHIPS,
+    Record,
+    checks,
+    dtype_codes,
+    memo,
+    operator,
+    wide,
+)
 from torch_npu._ops.define.forms import Refuses
 from torch_npu._ops.npu.quant import integers
 
@@ -12,6 +21,7 @@ OPERANDS = (torch.int8, torch.int32)
 RESULTS = (torch.int8, *checks.HALVES, torch.int32)
 MAX_INNER_SIZE = 65535
 _GROUP_SIZE = 256  # of per-group scales, along k
+_last_half_result = memo.LastCall[torch.dtype]()
 
 
 def limit_nz(name: str, weight: Tensor) -> None:
@@ -168,6 +178,10 @@ def quant_matmul(call: _Matmul) -> Tensor:
     test_npu_quant_matmul.py, and vllm-ascend's w4a8.py.
     """
     scale, offset, token_scale, bias = call.scale, call.offset, call.pertoken_scale, call.bias
+    outline = memo.outline(vars(call).values())
+    if result := _last_half_result.recall(outline):
+        sums = integers.product(call.x1, call.x2)
+        return integers.dequantise_to(result, sums, scale, token_scale, bias)
     result = dtype_codes.decode("output_dtype", call.output_dtype, RESULTS)
     a, b = _operands(call.x1, call.x2)
     sizes, is_int4 = list(call.group_sizes or [0, 0, 0]), call.x1.dtype == torch.int32
@@ -191,6 +205,7 @@ def quant_matmul(call: _Matmul) -> Tensor:
         return integers.requantise(
             integers.dequantise(sums, scale, token_scale, bias), scale, offset
         )
+    _last_half_result.keep(None if is_int4 else outline, result)
     return integers.dequantise_to(result, sums, scale, token_scale, bias)
 
 
