@@ -32,7 +32,8 @@ def _ratios(rows: list[dict[str, str]]) -> dict[tuple[str, str], float]:
     """The geometric mean for each bar and peer."""
     times: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for row in (row for row in rows if row["seconds"]):
-        times[row["section"], row["case"]][row["contender"]] = float(row["seconds"])
+        who = "aten" if row["contender"] == "cpu" else row["contender"]
+        times[row["section"], row["case"]][who] = float(row["seconds"])
     ratios = defaultdict(list)
     for label, (wanted, start) in _BARS.items():
         for (section, case), seconds in times.items():

@@ -48,7 +48,7 @@ def test_products(sizes, left, right, dtype):
         assert_matches_cpu(lambda a, b: left(a) @ right(b), a, b, dtypes=[dtype], terms=depth)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4, 5, 7])
+@pytest.mark.parametrize("rows", [1, 2, 4, 5, 7, 41])
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 def test_a_few_rows(rows, dtype):
     x, weight, bias = torch.randn(rows, 203), torch.randn(331, 203), torch.randn(331)

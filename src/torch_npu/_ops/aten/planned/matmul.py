@@ -87,6 +87,9 @@ def _multiply_thin(plan: Plan, left: Operand, weight: Matrix) -> Operand:
 
 def _multiply_in_tiles(plan: Plan, left: Operand, weight: Matrix, bias: Operand | None) -> Operand:
     result = plan.empty((left.sizes[0], weight.across), left.dtype)
+    if left.sizes[0] <= MOST_THIN_ROWS and weight.kind.dense_in_depth and not weight.kind.runs:
+        # Transposing a few rows and their result costs less than transposing the weight.
+        return finish(plan, multiply(plan, weight, left.permute(1, 0)).permute(1, 0), bias, result)
     if bias and any(size > 1 for size in bias.sizes[:-1]):
         total = result if result.dtype == torch.float32 else None
         return finish(plan, multiply(plan, left, weight, total), bias, result)
