@@ -103,7 +103,8 @@ class Pool {
     }
     char* start = map_block(nbytes, /*hollow=*/true);
     if (!start) return nullptr;
-    ASAN_POISON_MEMORY_REGION(start + wanted, nbytes - wanted);
+    // A large block's spare end can be a gigabyte, whose shadow would be resident.
+    ASAN_POISON_MEMORY_REGION(start + wanted, std::min<size_t>(nbytes - wanted, 1 << 20));
     live_.emplace(start, Region{{start, nbytes}}).first->second.hollow_bytes = wanted;
     ++hollow_blocks;
     return start;

@@ -5,10 +5,12 @@ they are called. Those that it only tries to import are left out, and it then ta
 """
 
 import operator
+from types import SimpleNamespace
 
 import torch
 
-import torch_npu
+from torch_npu._ops.define.registry import publish
+from torch_npu._ops.formats import npu_format_cast
 from torch_npu._stand_ins.extensions import absent, noting, offer
 from torch_npu._stand_ins.sgl_kernel_npu import functions, registry  # noqa: F401
 
@@ -67,8 +69,9 @@ _ABSENT = {
 
 
 def _install(root: str = "sgl_kernel_npu.operators") -> None:
+    exported = SimpleNamespace(**publish(), npu_format_cast=npu_format_cast)
     for name, target in _FORWARDED.items():
-        function = noting(f"{root}.{name}", operator.attrgetter(target)(torch_npu))
+        function = noting(f"{root}.{name}", operator.attrgetter(target)(exported))
         registry.SUPPORTED.add(function)
         offer(f"{root}.{name}", function)
     for name in _OWN:
