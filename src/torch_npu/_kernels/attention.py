@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_npu._kernels.calls import Call, Strided, float32_bits
+from torch_npu._kernels.calls import Call, Strided, float32_bits, threads_for
 from torch_npu._kernels.plan import FLOATS
 from torch_npu._kernels.processor import processor
 from torch_npu._kernels.routines import (
@@ -30,7 +30,7 @@ _FEWEST_SCORES = 1 << 16  # below this, compiling costs more than it will save
 _WIDEST = 1024
 _WORK_FOR_A_THREAD = 1 << 19  # multiplications
 _TASKS_WANTED = 32
-_MOST_PARTS = 8
+_BACKWARD_TASKS_WANTED = 8  # each needs sums of its own
 _WORK_FOR_A_DECODING_THREAD = 1 << 16
 
 
@@ -67,7 +67,7 @@ def decode(
     width = max(min(rows * columns // heads, 4), 1)
     routine = Routine("paged_attention", (dtype, mask, not words.rows, heads, width))
     tasks, work = queries * words.heads // heads, keys * words.heads * words.size
-    threads = max(min(work // _WORK_FOR_A_DECODING_THREAD, tasks), 1)
+    threads = threads_for(work, _WORK_FOR_A_DECODING_THREAD, tasks)
     return Call(routine, _flat(words), tasks, threads)
 
 
@@ -146,7 +146,7 @@ class Problem(NamedTuple):
     def parts(self) -> int:
         """Among how many tasks a group of heads is split, in the backward pass."""
         groups, group = self.key.sizes[0] * self.key.sizes[1], self._group
-        most = min(max(_TASKS_WANTED // 4 // groups, 1), _MOST_PARTS)
+        most = max(_BACKWARD_TASKS_WANTED // groups, 1)
         return max(count for count in range(1, most + 1) if group % count == 0)
 
     def sums_shape(self, tensor: Strided) -> tuple[int, ...]:
@@ -197,4 +197,4 @@ class Problem(NamedTuple):
         types = AttentionTypes(query.dtype, mask.dtype if mask else None, saved, result, *sizes)
         work = query.sizes[0] * words.heads * words.rows * words.columns * sum(sizes)
         routine = Routine("attention", (is_backward, types, processor().tile))
-        return Call(routine, _flat(words), tasks, max(min(work // _WORK_FOR_A_THREAD, tasks), 1))
+        return Call(routine, _flat(words), tasks, threads_for(work, _WORK_FOR_A_THREAD, tasks))

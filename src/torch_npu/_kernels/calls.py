@@ -41,6 +41,11 @@ def float32_bits(number: float) -> int:
     return int.from_bytes(ctypes.c_float(number), sys.byteorder, signed=True)
 
 
+def threads_for(work: int, work_for_each: int, tasks: int) -> int:
+    """The most that are worth waking."""
+    return max(min(work // work_for_each, tasks), 1)
+
+
 class Call(NamedTuple):
     routine: Routine
     words: Sequence[Any]  # strides count bytes

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_npu._kernels.calls import Call, Strided
+from torch_npu._kernels.calls import Call, Strided, threads_for
 from torch_npu._kernels.processor import processor
 from torch_npu._kernels.routines import LANES, Address, Factor, Product, Routine, ThinProduct, Tile
 
@@ -93,7 +93,7 @@ def product(
         _evenly(depth, tile.block_depth, block),
     )  # fmt: skip
     tasks = -(-rows // tile.rows) * -(-columns // LANES)
-    threads = max(min(rows * depth * columns // _WORK_FOR_A_THREAD, tasks), 1)
+    threads = threads_for(rows * depth * columns, _WORK_FOR_A_THREAD, tasks)
     return Call(Routine("product", (left.kind, right.kind, dtype, tile)), words, tasks, threads)
 
 
@@ -119,4 +119,4 @@ def thin_product(
     )  # fmt: skip
     routine = Routine("thin_product", (weight.kind, bool(scales[1]), is_exact, tile))
     work = max(rows, 4) * weight.depth * columns
-    return Call(routine, words, tasks, max(min(work // _THIN_WORK_FOR_A_THREAD, tasks), 1))
+    return Call(routine, words, tasks, threads_for(work, _THIN_WORK_FOR_A_THREAD, tasks))

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from torch_npu._kernels.cpu_loops import CACHE_LINE as CACHE_LINE
 from torch_npu._kernels.emitter import F32, I8, I32, I64, CpuEmitter, element_type
 from torch_npu._kernels.routines import LANES
 from torch_npu._kernels.tracing import Formula, trace
 
 VECTOR = ir.VectorType(F32, LANES)
-CACHE_LINE = 64  # bytes
 
 
 def _suffix(kind: ir.VectorType) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_npu._kernels.emitter import F32, I8, I32, I64
+from torch_npu._kernels.emitter import I8, I64
 from torch_npu._kernels.routines import LANES, RowAddition
 from torch_npu._kernels.routines.code import Code, Int
 
@@ -49,7 +49,7 @@ def build(code: Code, dtype: torch.dtype, index_dtype: torch.dtype) -> None:
 
     with b.if_then(code.integer(words.declined, torch.int8).differs(0)):
         b.ret_void()
-    alpha = b.bitcast(b.trunc(words.alpha.value, I32), F32)
+    alpha = code.as_float(words.alpha)
     with code.tasks() as entry, b.if_then(code.integer(followers + entry * 8).equals(0)):
         target, column = words.table + index(entry) * words.table_stride, code.variable(I64(0))
         for lanes in 4 * LANES, 8, 1:

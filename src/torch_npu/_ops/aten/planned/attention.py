@@ -7,6 +7,7 @@ import torch
 
 from torch_npu._kernels.attention import Problem, is_dense
 from torch_npu._kernels.calls import Strided
+from torch_npu._kernels.copy import same
 from torch_npu._kernels.elementary import log
 from torch_npu._kernels.geometry import Operand, dense_strides
 from torch_npu._kernels.plan import Plan, Results
@@ -86,7 +87,7 @@ def _plan_backward(
         return None
     if not is_dense(Strided.of(seed)):
         given, seed = seed, plan.empty(seed.sizes, seed.dtype)
-        plan.map(_sum, [given], [seed])
+        plan.map(same, [given], [seed])
     results = [_by_token(plan, x.sizes, x.dtype) for x in (query, key, value)]
     sums = [plan.empty(problem.sums_shape(x), torch.float32) for x in (problem.key, problem.value)]
     saved = Strided.of(out), Strided.of(log_total), Strided.of(plan.constant([1.0]))

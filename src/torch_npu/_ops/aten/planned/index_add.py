@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from torch_npu._kernels.calls import Call
+from torch_npu._kernels.calls import Call, float32_bits, threads_for
 from torch_npu._kernels.geometry import Operand, dense_strides
 from torch_npu._kernels.plan import DECLINED, Plan, Results
 from torch_npu._kernels.routines import Routine, RowAddition
@@ -37,10 +37,10 @@ def _plan(
     words = RowAddition(
         table, rows, indices, plan.zeros([2 * count + buckets], torch.int64), DECLINED, 0, count,
         buckets, table.sizes[0], width, table.strides[0] * 2, rows.strides[0] * 2,
-        plan.scalar(alpha, torch.float32).offset,
+        float32_bits(alpha),
     )  # fmt: skip
     routine = Routine("row_addition", (table.dtype, indices.dtype))
-    threads = max(min(count * width // _WORK_FOR_A_THREAD, count), 1)
+    threads = threads_for(count * width, _WORK_FOR_A_THREAD, count)
     plan.call(Call(routine, words, 1, 1))
     plan.call(Call(routine, words._replace(is_linked=1), count, threads))
     return table
